@@ -1,0 +1,3 @@
+"""The tensor layer for running inference engines from Python."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,19 @@
+"""The limits on what engine_io accepts. Each is set above real use; input past one raises `LimitError`."""
+
+MAX_RANK = 32
+"""Axes of a tensor, and so the nesting of a list of values."""
+
+MAX_BYTES = 2**63 - 1
+"""Bytes that one tensor may span."""
+
+MAX_TENSORS = 100_000
+"""Tensors in one file or one request."""
+
+MAX_HEADER_BYTES = 100 * 2**20
+"""The header of a tensor file or a plan."""
+
+MAX_NESTING = MAX_RANK + 8
+"""Depth of a JSON document: a tensor of the highest rank, inside a request."""
+
+MAX_BODY_BYTES = 256 * 2**20
+"""An HTTP request's body, before and after it is inflated, unless the server is given another limit."""
