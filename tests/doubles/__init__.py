@@ -1,0 +1,17 @@
+"""Test doubles: a simulated CUDA driver (`cuda/`) and a stand-in TensorRT (`tensorrt/`).
+
+Tests get them from the fixtures in `plugin.py`. Another process gets them from `install()`, or by being started
+with `python -m tests.doubles`.
+"""
+
+from tests.doubles.cuda.kernels import Launch, register_kernel
+from tests.doubles.cuda.shim import simulator
+
+__all__ = ["Launch", "install", "register_kernel", "simulator"]
+
+
+def install(no_device=False):
+    """Put the doubles under this process for good, and return the simulator."""
+    sim = simulator()
+    sim.no_device = no_device
+    return sim

@@ -1,0 +1,1 @@
+"""A simulated CUDA driver, loaded beneath the real `cuda.bindings.driver`."""

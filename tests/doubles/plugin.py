@@ -1,0 +1,91 @@
+"""The pytest fixtures that put a test over the doubles, or over a real GPU under `--real-gpu`."""
+
+import collections
+import gc
+
+import pytest
+
+from tests.doubles import simulator
+from tests.doubles.cuda.streams import Event
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="run the GPU tests on the real CUDA driver")
+
+
+def pytest_configure(config):
+    # cuda.bindings looks its functions up once, so the choice of driver is made before any test is imported.
+    if not config.getoption("--real-gpu"):
+        simulator()
+
+
+def release_everything():
+    """Have engine_io give back all that nothing refers to."""
+    from engine_io import memory
+
+    memory.driver.forget_failure()
+    gc.collect()
+    memory.trim()
+
+
+def assert_clean(sim):
+    """Fail on any violation or leak since the simulator's last reset."""
+    broken, sim.sticky = sim.sticky, 0
+    sim.faults.clear()
+    sim.no_device = False
+    unfinished_captures = list(sim.capturing)
+    for stream in unfinished_captures:
+        stream.capture = None
+    sim.capturing.clear()
+    release_everything()
+    sim.drain()
+    contexts, sim.thread.contexts = sim.thread.contexts, []
+    leaks = [] if broken else sim.leaks()  # after a sticky error, nothing can be freed
+    # engine_io keeps one event a device for the life of the process, to order its streams after the legacy one.
+    events = collections.Counter(leak.device for leak in leaks if isinstance(leak, Event))
+    leaks = [str(leak) for leak in leaks if not (isinstance(leak, Event) and events[leak.device] == 1)]
+    assert not sim.violations, "\n".join(sim.violations[:10])
+    assert not unfinished_captures, "a capture was begun and never ended"
+    assert not contexts, "a context was pushed and never popped"
+    assert not leaks, f"{len(leaks)} leaked: {leaks[:10]}"
+
+
+@pytest.fixture
+def gpu(request):
+    """A CUDA driver. Yields the simulator, or None on a real GPU. A violation or a leak fails the test."""
+    if request.config.getoption("--real-gpu"):
+        yield None
+        release_everything()
+        return
+    sim = simulator()
+    sim.reset()
+    yield sim
+    # pytest holds the values of the test's other fixtures until every teardown has run.
+    for name in request.node.funcargs:
+        request.node.funcargs[name] = None
+    try:
+        if not request.node.stash.get(_FAILED, False):  # a failure's traceback keeps the test's tensors alive
+            assert_clean(sim)
+    finally:
+        sim.reset()
+
+
+@pytest.fixture
+def sim(gpu):
+    """The simulator, for a test that counts calls, injects faults or needs two GPUs. Skipped on a real GPU."""
+    if gpu is None:
+        pytest.skip("needs the simulated driver")
+    return gpu
+
+
+_FAILED = pytest.StashKey[bool]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if not report.passed:
+        item.stash[_FAILED] = True
+        if "gpu" in getattr(item, "fixturenames", ()) and not item.config.getoption("--real-gpu"):
+            report.sections.append(("violations on the simulated GPU", "\n".join(simulator().violations) or "none"))
+    return report
