@@ -10,8 +10,13 @@ from tests.doubles.cuda.shim import simulator
 __all__ = ["Launch", "install", "register_kernel", "simulator"]
 
 
-def install(no_device=False):
-    """Put the doubles under this process for good, and return the simulator."""
+def install(no_device=False, tensorrt="11"):
+    """Put the simulated driver and a flavour of the stand-in under this process for good; return the simulator."""
     sim = simulator()
     sim.no_device = no_device
+    if tensorrt:
+        from tests.doubles.tensorrt.flavours import StandIn
+        from tests.doubles.tensorrt.simulated_gpu import SimulatedGpu
+
+        StandIn(SimulatedGpu(sim)).use(tensorrt)
     return sim

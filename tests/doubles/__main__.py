@@ -1,4 +1,6 @@
-"""Runs a program over the doubles: python -m tests.doubles [--no-device] (-m MODULE | -c CODE | SCRIPT) [ARG]...
+"""Runs a program over the doubles.
+
+    python -m tests.doubles [--no-device] [--tensorrt FLAVOUR|none] (-m MODULE | -c CODE | SCRIPT) [ARG]...
 
 A violation, up to and including the program's exit, is printed and makes the status 70.
 """
@@ -18,9 +20,13 @@ def report(sim):
 
 
 def main(args):
-    no_device = args[0] == "--no-device"
-    atexit.register(report, install(no_device=no_device))
-    args = args[no_device:]
+    options = {}
+    while args[0] in ("--no-device", "--tensorrt"):
+        if args.pop(0) == "--no-device":
+            options["no_device"] = True
+        else:
+            options["tensorrt"] = args.pop(0).replace("none", "")
+    atexit.register(report, install(**options))
     sys.argv = args[1:] if args[0] in ("-m", "-c") else args
     if args[0] == "-m":
         runpy.run_module(args[1], run_name="__main__", alter_sys=True)

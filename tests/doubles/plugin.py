@@ -1,7 +1,9 @@
 """The pytest fixtures that put a test over the doubles, or over a real GPU under `--real-gpu`."""
 
 import collections
+import functools
 import gc
+import sys
 
 import pytest
 
@@ -76,6 +78,15 @@ def sim(gpu):
     if gpu is None:
         pytest.skip("needs the simulated driver")
     return gpu
+
+
+@pytest.fixture
+def trt(gpu, monkeypatch):
+    """The stand-in as the only TensorRT, version 11 until `trt.use(...)` says otherwise. Gives `trt.make_plan`."""
+    from tests.doubles.tensorrt.flavours import StandIn
+    from tests.doubles.tensorrt.simulated_gpu import SimulatedGpu
+
+    return StandIn(SimulatedGpu(gpu), functools.partial(monkeypatch.setitem, sys.modules)).use("11")
 
 
 _FAILED = pytest.StashKey[bool]()

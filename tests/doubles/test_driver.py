@@ -219,5 +219,5 @@ START = "from cuda.bindings import driver as cu; cu.cuInit(0); cu.cuCtxPushCurre
     ids=["reading device memory crashes", "a violation fails it", "no device"],
 )
 def test_another_process_over_the_doubles(args, exit_status, pytestconfig):
-    command = [sys.executable, "-m", "tests.doubles", *args]
+    command = [sys.executable, "-m", "tests.doubles", "--tensorrt", "none", *args]
     assert subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True).returncode == exit_status
