@@ -1,3 +1,128 @@
-"""The tensor layer for running inference engines from Python."""
+"""The tensor layer for running inference engines from Python.
+
+Each name is imported on first use, so that a program, and the command line, pays only for what it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+_HOMES = {
+    "backends.load": ["load_engine"],
+    "backends.tensorrt.build": ["build_engine"],
+    "debug.compare": ["assert_close", "compare"],
+    "debug.show": ["show"],
+    "errors": [
+        "ArgumentError",
+        "BoundsError",
+        "DTypeError",
+        "DeviceError",
+        "EngineError",
+        "EngineIOError",
+        "ExchangeError",
+        "FileError",
+        "FormatError",
+        "LimitError",
+        "LoadError",
+        "LocationError",
+        "MissingFileError",
+        "MissingPackageError",
+        "OutOfMemoryError",
+        "ShapeError",
+        "TensorNameError",
+    ],
+    "memory.pool": ["pool", "trim"],
+    "memory.stream": ["Event", "Stream"],
+    "ops.array": ["TensorArray"],
+    "ops.cast": ["cast"],
+    "ops.collate": ["collate", "split"],
+    "ops.copy": ["clone", "copy", "to"],
+    "ops.create": ["empty_map"],
+    "ops.files": ["load_tensors", "save_tensors"],
+    "ops.fill": ["empty", "fill", "full"],
+    "ops.literal": ["format_tensor", "parse_tensor"],
+    "ops.relayout": ["relayout"],
+    "runtime.binding": ["Binding"],
+    "runtime.engine": ["Engine"],
+    "runtime.pending": ["Pending"],
+    "tensor.adopt": ["as_tensor", "from_dlpack"],
+    "tensor.dlpack": ["fill_dltensor"],
+    "tensor.map": ["TensorMap"],
+    "tensor.tensor": ["Tensor"],
+    "types.dtype": ["DType"],
+    "types.layout": ["Layout"],
+    "types.location": ["Location"],
+    "types.spec": ["TensorSpec"],
+    "types.tensor_type": ["Signature", "TensorType"],
+}
+
+if TYPE_CHECKING:
+    from engine_io.backends.load import load_engine as load_engine
+    from engine_io.backends.tensorrt.build import build_engine as build_engine
+    from engine_io.debug.compare import assert_close as assert_close
+    from engine_io.debug.compare import compare as compare
+    from engine_io.debug.show import show as show
+    from engine_io.errors import ArgumentError as ArgumentError
+    from engine_io.errors import BoundsError as BoundsError
+    from engine_io.errors import DeviceError as DeviceError
+    from engine_io.errors import DTypeError as DTypeError
+    from engine_io.errors import EngineError as EngineError
+    from engine_io.errors import EngineIOError as EngineIOError
+    from engine_io.errors import ExchangeError as ExchangeError
+    from engine_io.errors import FileError as FileError
+    from engine_io.errors import FormatError as FormatError
+    from engine_io.errors import LimitError as LimitError
+    from engine_io.errors import LoadError as LoadError
+    from engine_io.errors import LocationError as LocationError
+    from engine_io.errors import MissingFileError as MissingFileError
+    from engine_io.errors import MissingPackageError as MissingPackageError
+    from engine_io.errors import OutOfMemoryError as OutOfMemoryError
+    from engine_io.errors import ShapeError as ShapeError
+    from engine_io.errors import TensorNameError as TensorNameError
+    from engine_io.memory.pool import pool as pool
+    from engine_io.memory.pool import trim as trim
+    from engine_io.memory.stream import Event as Event
+    from engine_io.memory.stream import Stream as Stream
+    from engine_io.ops.array import TensorArray as TensorArray
+    from engine_io.ops.cast import cast as cast
+    from engine_io.ops.collate import collate as collate
+    from engine_io.ops.collate import split as split
+    from engine_io.ops.copy import clone as clone
+    from engine_io.ops.copy import copy as copy
+    from engine_io.ops.copy import to as to
+    from engine_io.ops.create import empty_map as empty_map
+    from engine_io.ops.files import load_tensors as load_tensors
+    from engine_io.ops.files import save_tensors as save_tensors
+    from engine_io.ops.fill import empty as empty
+    from engine_io.ops.fill import fill as fill
+    from engine_io.ops.fill import full as full
+    from engine_io.ops.literal import format_tensor as format_tensor
+    from engine_io.ops.literal import parse_tensor as parse_tensor
+    from engine_io.ops.relayout import relayout as relayout
+    from engine_io.runtime.binding import Binding as Binding
+    from engine_io.runtime.engine import Engine as Engine
+    from engine_io.runtime.pending import Pending as Pending
+    from engine_io.tensor.adopt import as_tensor as as_tensor
+    from engine_io.tensor.adopt import from_dlpack as from_dlpack
+    from engine_io.tensor.dlpack import fill_dltensor as fill_dltensor
+    from engine_io.tensor.map import TensorMap as TensorMap
+    from engine_io.tensor.tensor import Tensor as Tensor
+    from engine_io.types.dtype import DType as DType
+    from engine_io.types.layout import Layout as Layout
+    from engine_io.types.location import Location as Location
+    from engine_io.types.spec import TensorSpec as TensorSpec
+    from engine_io.types.tensor_type import Signature as Signature
+    from engine_io.types.tensor_type import TensorType as TensorType
+else:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"engine_io.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'engine_io' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -112,3 +112,8 @@ def listed(names: Iterable[str], most: int = 24) -> str:
     every = list(names)
     rest = f" and {len(every) - most} more" if len(every) > most else ""
     return ", ".join(map(quoted, every[:most])) + rest or "(none)"
+
+
+def naming(error: EngineIOError, what: str, name: str) -> EngineIOError:
+    """`error`, said of the `what` ("input", "tensor") called `name`."""
+    return type(error)(f"{what} {quoted(name)}: {error}")

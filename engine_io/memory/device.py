@@ -1,0 +1,127 @@
+"""A GPU, and its primary context."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import deque
+from contextlib import suppress
+from operator import index as as_index
+from typing import Any
+
+from engine_io.errors import DeviceError, quoted
+from engine_io.memory.driver import api, call, device_count
+
+
+class _Nesting(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Device] = []
+
+
+_nesting = _Nesting()
+_devices: dict[int, Device] = {}
+_opening = threading.RLock()
+
+
+class Device:
+    """A GPU. `with device:` makes its primary context current on this thread, and then restores the caller's.
+
+    The primary context is the one that torch, CuPy and TensorRT use. It is retained for the life of the process,
+    because releasing it would take memory from under whatever is still alive.
+    """
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.handle = call("cuDeviceGet", index)
+        self.context = call("cuDevicePrimaryCtxRetain", self.handle)
+        self.capture_lock = threading.RLock()
+        """Held through a graph capture, and by what would spoil one: freeing, and waiting for the whole device."""
+        self.capturing = False
+        self._doomed: deque[tuple[str, Any]] = deque()
+
+    @staticmethod
+    def of(index: int) -> Device:
+        """GPU number `index`."""
+        if index not in _devices:
+            with _opening:
+                count = device_count()
+                if not hasattr(index, "__index__") or not 0 <= index < count:
+                    raise DeviceError(f"there is no GPU {quoted(index)}; the devices are 0..{count - 1}")
+                if index not in _devices:
+                    _devices[as_index(index)] = Device(as_index(index))
+        return _devices[index]
+
+    def __enter__(self) -> Device:
+        stack = _nesting.stack
+        if not stack or stack[-1] is not self:
+            call("cuCtxPushCurrent", self.context)
+        stack.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        stack = _nesting.stack
+        stack.pop()
+        if not stack or stack[-1] is not self:
+            api().cuCtxPopCurrent()  # unchecked: it must not hide an error on its way out
+
+    def call(self, name: str, *args: Any) -> Any:
+        """Call the driver in this device's context."""
+        with self:
+            return call(name, *args)
+
+    def synchronize(self) -> None:
+        """Wait for all work on the device, other libraries' too."""
+        with self.capture_lock:
+            self.call("cuCtxSynchronize")
+
+    def destroy(self, name: str, handle: Any) -> None:
+        """Call the driver's `name` on `handle`, now or as soon as no capture is under way.
+
+        Safe in a finalizer: it runs on any thread, never waits for a lock and never raises.
+        """
+        self._doomed.append((name, handle))
+        self.bury()
+
+    def bury(self, wait: bool = False) -> None:
+        """Carry out the calls that `destroy` put off. One that fails is tried again the next time."""
+        if sys.is_finalizing() or not self.capture_lock.acquire(blocking=wait):
+            return
+        try:
+            for _ in range(0 if self.capturing else len(self._doomed)):
+                with suppress(IndexError):  # a finalizer may have run this loop inside this loop
+                    doomed = self._doomed.popleft()
+                    try:
+                        self.call(*doomed)
+                    except DeviceError:
+                        self._doomed.append(doomed)
+        finally:
+            self.capture_lock.release()
+
+    @property
+    def name(self) -> str:
+        return str(call("cuDeviceGetName", 256, self.handle).split(b"\0")[0].decode())
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """The compute capability, as (major, minor)."""
+        return self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+
+    @property
+    def total_memory(self) -> int:
+        return int(call("cuDeviceTotalMem", self.handle))
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", attribute, self.handle))
+
+
+def open_devices() -> list[Device]:
+    """The devices that this process has used."""
+    return list(_devices.values())
+
+
+def device_of_pointer(ptr: int) -> int:
+    """The index of the GPU that holds the address `ptr`."""
+    return int(
+        Device.of(0).call("cuPointerGetAttribute", api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, ptr)
+    )

@@ -1,0 +1,66 @@
+"""Work that was left running on a stream, and the memory that it touches.
+
+A call that returns before its work is done leaves an entry here. The entry keeps the memory's owners alive, and makes
+later work on the same addresses wait. Host and device addresses never coincide, so one table serves both.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from engine_io.memory.stream import Event, Stream
+
+Span = tuple[int, int]
+"""The first address of some memory, and the last plus one."""
+
+_MOST = 256  # a caller who gets this far ahead of the GPU waits for it, so that held memory stays bounded
+
+
+class _Work(NamedTuple):
+    event: Event
+    spans: Sequence[Span]
+    held: object
+
+
+_running: list[_Work] = []
+_lock = threading.RLock()
+
+
+def busy() -> bool:
+    """Whether any work may still be running."""
+    return bool(_running)
+
+
+def leave(stream: Stream, spans: Sequence[Span], held: object) -> Event:
+    """Note that the work now on `stream` touches `spans`, and keep `held` alive until it is done."""
+    event = Event(stream.device.index).record(stream)
+    with _lock:
+        _running.append(_Work(event, spans, held))
+        oldest = _running[0] if len(_running) > _MOST else None
+    if oldest:
+        oldest.event.synchronize()
+    sweep()
+    return event
+
+
+def touching(spans: Sequence[Span]) -> list[Event]:
+    """The events that end the unfinished work on any of `spans`."""
+    sweep()
+    return [
+        work.event
+        for work in _running.copy()
+        if any(low < end and start < high for low, high in work.spans for start, end in spans)
+    ]
+
+
+def sweep(wait: bool = False) -> None:
+    """Let go of the work that has finished; with `wait`, of all work, once it has. Asks oldest first."""
+    if wait:
+        for work in _running.copy():
+            work.event.synchronize()
+    finished = []  # dropped after the lock, since owners' finalizers may do anything
+    with _lock:
+        while _running and _running[0].event.done():
+            finished.append(_running.pop(0))

@@ -1,0 +1,1 @@
+"""What allocates or moves data."""

@@ -1,0 +1,68 @@
+"""New, uninitialised tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from engine_io.errors import ArgumentError
+from engine_io.memory.pool import DEVICE_ALIGNMENT, HOST_ALIGNMENT, allocate
+from engine_io.tensor.map import TensorMap
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.dtype import DType
+from engine_io.types.layout import Layout
+from engine_io.types.location import CPU, GPU, Location
+from engine_io.types.sizes import ShapeLike, align, byte_size, measure
+from engine_io.types.tensor_type import TensorType
+
+
+def uninitialised(
+    shape: ShapeLike, dtype: DType, location: Location = CPU, device: int = 0, layout: Layout | None = None
+) -> Tensor:
+    """New memory for a logical shape, with nothing written to it, not even to its padding."""
+    logical, _, size = measure(shape)
+    memory = logical
+    if layout is not None:
+        memory, _, size = measure(layout.memory_shape(logical, dtype))
+    ptr, owner = allocate(byte_size(size, dtype.bits), location, device)
+    tensor = Tensor(location, dtype, memory, ptr, None, None, None, device if location is GPU else 0, owner)
+    return tensor if layout is None else tensor.with_layout(layout, logical)
+
+
+def resolve_type(
+    dtype: Any, location: Location | str | None, layout: Layout | str | None
+) -> tuple[DType, Location, Layout | None]:
+    """What a caller means by a dtype, a location and a layout, or by a TensorType in the dtype's place."""
+    if isinstance(dtype, str) and "<" in dtype:
+        dtype = TensorType.parse(dtype)
+    if not isinstance(dtype, TensorType):
+        return DType.of(dtype), Location.of(location or CPU), None if layout is None else Layout.of(layout)
+    if location is not None or layout is not None:
+        raise ArgumentError(f"{dtype} gives the location and the layout already; leave those out")
+    return dtype.dtype, dtype.location, dtype.layout
+
+
+def pack(sizes: Iterable[int], alignment: int) -> tuple[list[int], int]:
+    """Aligned offsets for blocks of `sizes` bytes, an empty one too, and the bytes that they take together."""
+    offsets, end = [], 0
+    for size in sizes:
+        offsets.append(end)
+        end += align(size or 1, alignment)
+    return offsets, end
+
+
+def window(slab: Tensor, offset: int, shape: ShapeLike, dtype: DType) -> Tensor:
+    """A tensor that starts `offset` bytes into `slab`. The caller has made room for it."""
+    return Tensor(slab.location, dtype, shape, slab.ptr + offset, None, None, None, slab.device, slab.owner)
+
+
+def empty_map(
+    tensors: Mapping[str, tuple[ShapeLike, Any]], location: Location | str = CPU, device: int = 0
+) -> TensorMap:
+    """Uninitialised tensors, given as {name: (shape, dtype)}, in one allocation. Each is aligned for any engine."""
+    location = Location.of(location)
+    wanted = [(shape, DType.of(dtype)) for shape, dtype in tensors.values()]
+    sizes = [dtype.nbytes(measure(shape)[2]) for shape, dtype in wanted]
+    offsets, total = pack(sizes, HOST_ALIGNMENT if location is CPU else DEVICE_ALIGNMENT)
+    slab = uninitialised((total,), DType.UINT8, location, device)
+    return TensorMap({name: window(slab, at, *each) for name, at, each in zip(tensors, offsets, wanted, strict=True)})

@@ -1,0 +1,129 @@
+"""Queueing copies to, from and on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from engine_io.memory.device import Device
+from engine_io.memory.pool import DEVICE_ALIGNMENT
+from engine_io.memory.stream import Stream
+from engine_io.ops.create import uninitialised, window
+from engine_io.ops.strided import copy_on_device, copy_on_host
+from engine_io.tensor.ordering import leave, order, overlap, settle
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.dtype import DType
+from engine_io.types.location import CPU, CPU_PINNED, GPU, Location
+
+
+@contextmanager
+def queued(tensors: list[Tensor], stream: Any, may_return_early: bool = True) -> Iterator[Transfer]:
+    """GPU work on `tensors`, on the device of the first that has one: ordered before, and waited for or held after."""
+    device = next(tensor.device for tensor in tensors if tensor.location is GPU)
+    caller = None if stream is None else Stream.of(stream, device)
+    work = Transfer(caller or Stream.shared(device), tensors)
+    with work.stream.device:
+        order(work.stream, tensors, caller)
+        try:
+            yield work
+            work.finish(wait=caller is None or not may_return_early)
+        except BaseException:
+            work.stream.drain()  # what was queued must end before its memory goes
+            raise
+
+
+class Transfer:
+    """Copies on one stream, with the staging memory that they need."""
+
+    def __init__(self, stream: Stream, tensors: list[Tensor]) -> None:
+        self.stream = stream
+        self._held = [tensor for tensor in tensors if tensor.location is not CPU]
+        self._arrivals: list[tuple[Tensor, Tensor]] = []  # host copies to make once the stream is done
+
+    def staging(self, like: Tensor, location: Location, device: int | None = None) -> Tensor:
+        """New memory for the values of `like`, held until the work is done."""
+        index = self.stream.device.index if device is None else device
+        self._held.append(uninitialised(like.shape, like.dtype, location, index))
+        return self._held[-1]
+
+    def copy(self, dst: Tensor, src: Tensor) -> None:
+        """Queue a copy of which at least one side is on a GPU. Only contiguous pinned memory crosses the bus."""
+        if dst.location is not GPU:
+            landing = dst if dst.location is CPU_PINNED and dst.contiguous else self.staging(dst, CPU_PINNED)
+            self.stream.download(landing.ptr, self._dense(src).ptr, src.nbytes)
+            if landing is not dst:
+                self._arrivals.append((dst, landing))
+            return
+        local = src.location is GPU and src.device == dst.device
+        if local and not (dst.contiguous and src.contiguous) and not overlap(dst, src):
+            copy_on_device(dst, src, self.stream)
+        elif not dst.contiguous or overlap(dst, src):
+            self.copy(landing := self.staging(dst, GPU), src)
+            self.copy(dst, landing)
+        elif src.location is GPU:
+            self.stream.copy(dst.ptr, self._dense(src).ptr, src.nbytes, Device.of(src.device))
+        else:
+            if src.location is CPU or not src.contiguous:
+                settle(src)
+                copy_on_host(pinned := self.staging(src, CPU_PINNED), src)
+                src = pinned
+            self.stream.upload(dst.ptr, src.ptr, src.nbytes)
+
+    def _dense(self, src: Tensor) -> Tensor:
+        if src.contiguous:
+            return src
+        dense = self.staging(src, GPU, src.device)
+        if src.device == self.stream.device.index:
+            copy_on_device(dense, src, self.stream)
+        else:
+            with queued([dense, src], None) as elsewhere:
+                elsewhere.copy(dense, src)
+        return dense
+
+    def batched(self, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        """Copies into one new slab, with those that can cross the bus together made into one."""
+        if len(pairs) == 1:
+            return pairs
+        return self._batched_up(pairs) if pairs[0][0].location is GPU else self._batched_down(pairs)
+
+    def _batched_up(self, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        batch = [
+            (dst, src) for dst, src in pairs if src.location is CPU or (src.location is not GPU and src.nbytes < _LARGE)
+        ]
+        if len(batch) < 2:
+            return pairs
+        slab = _covering([dst for dst, _ in batch])
+        pinned = self.staging(slab, CPU_PINNED)
+        for dst, src in batch:
+            settle(src)
+            copy_on_host(window(pinned, dst.ptr - slab.ptr, dst.shape, dst.dtype), src)
+        done = {id(dst) for dst, _ in batch}
+        return [(slab, pinned), *(pair for pair in pairs if id(pair[0]) not in done)]  # first: it covers the others
+
+    def _batched_down(self, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        sources = [src for _, src in pairs]
+        first, slab = sources[0], _covering(sources)
+        neighbours = first.owner is not None and all(src.owner is first.owner and src.contiguous for src in sources)
+        if not neighbours or slab.nbytes > sum(2 * src.nbytes + DEVICE_ALIGNMENT for src in sources):
+            return pairs
+        pinned = self.staging(slab, CPU_PINNED)
+        self._arrivals += [(dst, window(pinned, src.ptr - slab.ptr, src.shape, src.dtype)) for dst, src in pairs]
+        return [(pinned, slab)]
+
+    def finish(self, wait: bool) -> None:
+        if not wait:
+            leave(self.stream, self._held)
+            return
+        self.stream.synchronize()
+        for dst, src in self._arrivals:
+            copy_on_host(dst, src)
+
+
+_LARGE = 2**18  # from here on, a pinned tensor's own upload costs less than gathering it
+
+
+def _covering(tensors: list[Tensor]) -> Tensor:
+    """The bytes from the first to the last of contiguous tensors that share an allocation."""
+    low, high = min(tensor.ptr for tensor in tensors), max(tensor.ptr + tensor.nbytes for tensor in tensors)
+    return window(tensors[0], low - tensors[0].ptr, (high - low,), DType.UINT8)

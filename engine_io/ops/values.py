@@ -1,0 +1,134 @@
+"""Host values: reading Python's, converting them between types, and packing 4-bit ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from engine_io.errors import DTypeError, ShapeError, quoted
+from engine_io.memory.address import Array
+from engine_io.ops.create import uninitialised, window
+from engine_io.tensor.adopt import as_tensor, from_array, plain, viewable
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.dtype import DTYPES, DType
+from engine_io.types.sizes import runs
+
+PYTHON_VALUES = (bool, int, float, complex, list, tuple, range)
+
+
+def readable(source: Any) -> Tensor:
+    """`as_tensor`, for data that is only read: what cannot be adopted as it is, such as a list, is copied."""
+    if type(source) is Tensor:
+        return source
+    if isinstance(source, np.ndarray | np.generic):
+        return from_values(plain(source))
+    return from_values(python_values(source)) if isinstance(source, PYTHON_VALUES) else as_tensor(source)
+
+
+def from_values(array: Array) -> Tensor:
+    """A Tensor with the values of `array`: on its memory if it can be, and else in native order, packed if 4-bit."""
+    if viewable(array):
+        return from_array(array)
+    dtype = DTYPES.get(array.dtype.newbyteorder("="))
+    if dtype is None or not dtype.packed:
+        return from_array(array if dtype is None else array.astype(dtype.numpy, order="C"))
+    tensor, nibbles = uninitialised(array.shape, dtype), array.reshape(-1).view(np.uint8) & 0x0F
+    packed = as_bytes(tensor).numpy()
+    packed[:] = nibbles[::2]
+    packed[: nibbles.size // 2] |= nibbles[1::2] << 4
+    return tensor
+
+
+def values_of(tensor: Tensor) -> Array:
+    """The values of a host tensor: a view, or for a 4-bit type a copy that has one value in each byte."""
+    if not tensor.dtype.packed:
+        return tensor.numpy()
+    packed = as_bytes(tensor).numpy()
+    nibbles = np.stack([packed & 0x0F, packed >> 4], axis=-1).reshape(-1)
+    return nibbles[: tensor.size].view(tensor.dtype.numpy).reshape(tensor.shape)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A UINT8 view: flat, of a contiguous tensor of any type; or in rows, of a strided 4-bit one."""
+    if tensor.contiguous:
+        view = window(tensor, 0, (tensor.nbytes,), DType.UINT8)
+        view.readonly = tensor.readonly
+        return view
+    return tensor.reshape([extent for extent, _ in runs(tensor.shape, tensor.strides)]).view(DType.UINT8)
+
+
+def python_values(values: Any, dtype: DType | None = None, cast: bool = False) -> Array:
+    """Python numbers, or nested lists of them, as an array of `dtype` or else of the type that NumPy infers.
+
+    They may be rounded to a float type. Without `cast`, no other value may change.
+    """
+    try:
+        array = np.asarray(values)
+        if dtype is not None and dtype.kind == "int" and array.dtype.kind == "f":
+            exact = np.asarray(values, object)  # NumPy makes floats of [1, 2**63], and of [1.0, 2**53 + 1]
+            array = exact if (exact != array).any() else array
+    except ValueError:
+        raise ShapeError("the nested lists differ in length, or are nested too deep; pad them to one shape") from None
+    if array.dtype == object and all(isinstance(value, int | float) for value in array.flat):
+        array = _from_huge(array, dtype)
+    if array.dtype not in DTYPES:
+        raise DTypeError(f"expected numbers, got {quoted(values)}")
+    if dtype is None:
+        return array
+    result = convert(array, dtype)
+    if not cast and dtype.kind not in ("float", "complex") and (changed := result.astype(array.dtype) != array).any():
+        raise DTypeError(f"{dtype} cannot hold the value {array[changed].flat[0]}")
+    return result
+
+
+def _from_huge(array: Array, dtype: DType | None) -> Array:
+    """Python numbers of which some are beyond int64."""
+    exact = dtype is None or dtype.kind not in ("float", "complex")
+    target = DType.FP64 if not exact else DType.UINT64 if dtype is DType.UINT64 else DType.INT64
+    try:
+        if not exact or all(value % 1 == 0 and target.bounds[0] <= value <= target.bounds[1] for value in array.flat):
+            return array.astype(target.numpy)
+    except OverflowError:
+        pass
+    raise DTypeError(f"{dtype or target} cannot hold all of the values, which reach {quoted(max(array.flat, key=abs))}")
+
+
+def convert(array: Array, dtype: DType) -> Array:
+    """`array` as `dtype`. Floats are rounded, or cut to integers; a value outside the type's range is an error."""
+    source = DType.of(array.dtype)
+    if DType.BYTES in (source, dtype) and source is not dtype:
+        raw = array.view(np.uint8) if source is DType.BYTES else convert(array, DType.UINT8)
+        return raw.view(dtype.numpy) if dtype is DType.BYTES else convert(raw, dtype)
+    if source.kind == "complex" and dtype.kind != "complex":
+        raise DTypeError(f"{dtype} has no imaginary part; take the real part of the {source} values first")
+    if not source.in_numpy and source is not dtype:  # ml_dtypes cannot cast between all of its own types
+        array = array.astype(np.int8 if source.kind == "int" else np.float32)
+    safe = dtype.holds(source) or "bool" in (source.kind, dtype.kind) or not array.size
+    if not safe and dtype.kind == "int":
+        _check_range(array, dtype)
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype.numpy, copy=False)
+    if not safe and dtype.kind != "int":
+        _check_overflow(array, result, dtype)
+    return result
+
+
+def _check_range(array: Array, dtype: DType) -> None:
+    low, high = dtype.bounds
+    for extreme in (array.min().item(), array.max().item()):
+        if not low - 1 < extreme < high + 1:
+            raise DTypeError(f"{dtype} holds {low}..{high}, so it cannot hold the value {extreme}")
+
+
+def _check_overflow(array: Array, result: Array, dtype: DType) -> None:
+    """Refuse a finite value that became infinite or NaN, or that FP4, which has neither, would clamp."""
+    if dtype is DType.FP4:
+        lost = ~(np.abs(array.astype(np.float64)) <= float(ml_dtypes.finfo(dtype.numpy).max))
+    elif (finite := np.isfinite(result)).all():
+        return
+    else:
+        lost = ~finite & (np.isfinite(array) | (np.isnan(result) & ~np.isnan(array)))
+    if lost.any():
+        raise DTypeError(f"{dtype} cannot hold the value {array[lost].flat[0]}; clip the values first")

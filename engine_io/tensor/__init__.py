@@ -1,0 +1,1 @@
+"""Views of memory, alone and by name, and their exchange with other libraries."""

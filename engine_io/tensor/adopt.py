@@ -1,0 +1,177 @@
+"""Taking other libraries' arrays as Tensors, without a copy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from engine_io.errors import DTypeError, ExchangeError
+from engine_io.limits import MAX_RANK
+from engine_io.memory.address import MEMORY, Array, address_of
+from engine_io.memory.device import device_of_pointer
+from engine_io.memory.stream import LEGACY, Stream
+from engine_io.tensor import capsule
+from engine_io.tensor.dlpack import DL_CUDA, DL_CUDA_MANAGED, LOCATIONS
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.dtype import DTYPES, DType
+from engine_io.types.layout import Layout
+from engine_io.types.location import CPU, GPU
+from engine_io.types.sizes import Shape, check_rank, measure
+
+_BY_CODE = {(dtype.dlpack, dtype.bits): dtype for dtype in DType if dtype is not DType.BYTES}
+_VIEWABLE = {dtype.numpy: dtype for dtype in DType if not dtype.packed}
+_CAPSULE = type(np.zeros(0).__dlpack__())
+_blank = object.__new__
+
+
+def as_tensor(source: Any, layout: Layout | str | None = None, channels: int | None = None) -> Tensor:
+    """A Tensor on the memory of a NumPy array, a DLPack producer, a CUDA array or a buffer. Nothing is copied, the
+    source stays alive, and read-only memory stays read-only. `layout` and `channels` say how it is arranged."""
+    if type(source) is np.ndarray:
+        tensor = from_array(source)
+    elif isinstance(source, Tensor):
+        tensor = source
+    elif isinstance(source, np.ndarray | np.generic):
+        tensor = from_array(plain(source))
+    elif hasattr(source, "__dlpack__") or type(source) is _CAPSULE:
+        tensor = from_dlpack(source)
+    elif interface := getattr(source, "__cuda_array_interface__", None):
+        tensor = _from_cuda_array(source, interface)
+    else:
+        tensor = from_array(_exposed(source))
+    return tensor if layout is None and channels is None else tensor.with_layout(layout, channels=channels)
+
+
+def plain(source: Any) -> Array:
+    """A NumPy scalar, or an array of any subclass, as a plain array."""
+    if getattr(source, "mask", np.False_).any():
+        raise DTypeError("a tensor has no masked values; fill them in first, with array.filled(value)")
+    return np.asarray(source)
+
+
+def viewable(array: Array) -> bool:
+    """Whether `from_array` can take `array` as it is."""
+    return array.dtype in _VIEWABLE and not any(stride % array.itemsize for stride in array.strides)
+
+
+def from_array(array: Array) -> Tensor:
+    """A Tensor on a plain NumPy array."""
+    tensor, flags = _blank(Tensor), array.flags
+    try:
+        tensor.dtype = _VIEWABLE[array.dtype]
+    except KeyError:
+        raise _unviewable(array.dtype) from None
+    tensor.shape, tensor.strides, _ = measure(array.shape)
+    tensor._dense = flags.c_contiguous
+    if not tensor._dense:
+        tensor.strides = _in_elements(tensor.shape, array.strides, array.itemsize)
+    tensor.location = CPU
+    tensor.ptr = address_of(array)
+    tensor.device = 0
+    tensor.owner = array
+    tensor.readonly = not flags.writeable
+    tensor._declared = None
+    tensor._array = array.view()  # its own, since the caller can reshape theirs in place
+    return tensor
+
+
+def from_dlpack(source: Any) -> Tensor:
+    """A Tensor on the memory of a DLPack producer, or of a capsule, which this consumes."""
+    bare = type(source) is _CAPSULE
+    held = source if bare else _request(source)
+    name = capsule.name_of(held)
+    if name not in (capsule.VERSIONED_NAME, capsule.LEGACY_NAME):
+        raise ExchangeError(f"this capsule is named {name!r}: it has been consumed already, or is not DLPack's")
+    start = at = capsule.pointer_of(held, name)
+    if name == capsule.VERSIONED_NAME:
+        major, _, _, _, flags = capsule.HEADER.unpack_from(MEMORY, at)
+        if major != capsule.VERSION[0]:
+            raise ExchangeError(f"DLPack major version {major} is not supported; version {capsule.VERSION[0]} is")
+        at += capsule.HEADER.size
+    else:  # a legacy capsule has no flags, and JAX's arrays must never change
+        flags = capsule.READ_ONLY if type(source).__module__.startswith("jax") else 0
+    data, kind, device, rank, code, bits, lanes, shape_at, strides_at, offset = capsule.DLTENSOR.unpack_from(MEMORY, at)
+    location, dtype = LOCATIONS.get(kind), _BY_CODE.get((code, bits))
+    if location is None:
+        raise ExchangeError(f"DLPack device type {kind} is not supported; CPU, CUDA and CUDA-host are")
+    if dtype is None or (dtype.packed and flags & capsule.UNPACKED):
+        raise ExchangeError(f"the DLPack dtype with code {code} and {bits} bits is not supported")
+    if lanes != 1 and (dtype is not DType.FP4 or lanes != 2):
+        raise ExchangeError(f"DLPack vector types are not supported, got {dtype} with {lanes} lanes")
+    if not 0 <= rank <= MAX_RANK or (rank and not shape_at):
+        check_rank(rank)
+        raise ExchangeError(f"this DLPack tensor has no shape for its {rank} axes")
+    read = capsule.int64s(rank).unpack_from
+    shape, strides = read(MEMORY, shape_at), read(MEMORY, strides_at) if strides_at else None
+    if strides == measure(shape)[1]:
+        strides = None
+    unit = dtype if lanes == 1 else DType.UINT8
+    readonly = flags & capsule.READ_ONLY > 0
+    tensor = Tensor(
+        location, unit, shape, data + offset, strides, None, None, device if location is GPU else 0, held, readonly
+    )
+    if lanes == 2:
+        tensor = (tensor if rank else tensor[None]).view(dtype)
+    if bare or not capsule.destructor_of(held):  # otherwise nobody else has the capsule, and it frees itself
+        tensor.owner = capsule.Consumed(held, name, start)
+    return tensor
+
+
+def _request(source: Any) -> Any:
+    """A producer's capsule. GPU data is ready on the legacy default stream."""
+    if hasattr(source, "is_neg"):  # torch, which exports a lazily negated view without its sign
+        if source.is_neg():
+            raise ExchangeError("cannot share a lazily negated torch tensor; call resolve_neg() on it")
+        source = source.detach() if source.requires_grad else source
+    try:
+        on_gpu = hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED)
+        stream = LEGACY if on_gpu else None
+        try:
+            held = source.__dlpack__(stream=stream, max_version=capsule.VERSION)
+        except TypeError:
+            held = source.__dlpack__(stream=stream) if on_gpu else source.__dlpack__()
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ExchangeError(f"{type(source).__name__} gave no DLPack capsule: {error}") from error
+    if type(held) is not _CAPSULE:
+        raise ExchangeError(f"{type(source).__name__}.__dlpack__ gave {type(held).__name__}, not a capsule")
+    return held
+
+
+def _from_cuda_array(source: object, interface: dict[str, Any]) -> Tensor:
+    if interface.get("mask") is not None or interface.get("stream") == 0:
+        raise ExchangeError("a CUDA array with a mask, or with the ambiguous stream 0, is not supported")
+    described = np.dtype(interface["typestr"])
+    if described not in _VIEWABLE:
+        raise _unviewable(described)
+    shape, (ptr, readonly), strides = tuple(interface["shape"]), interface["data"], interface.get("strides")
+    device = device_of_pointer(ptr) if ptr else 0
+    if interface.get("stream") is not None:
+        Stream.of(None, device).wait(Stream.of(interface["stream"], device))
+    strides = strides and _in_elements(shape, strides, described.itemsize)
+    return Tensor(GPU, described, shape, ptr or 0, strides, device=device, owner=source, readonly=bool(readonly))
+
+
+def _exposed(source: Any) -> Array:
+    if hasattr(source, "__array_interface__"):
+        return np.asarray(source)
+    try:
+        return np.asarray(memoryview(source))
+    except (TypeError, ValueError):
+        raise DTypeError(
+            f"cannot adopt {type(source).__name__}: it is not a NumPy array, a DLPack producer, a CUDA array or a "
+            "buffer; make an array of it with numpy.array(values)"
+        ) from None
+
+
+def _in_elements(shape: Shape, strides: Shape, itemsize: int) -> Shape:
+    if any(extent > 1 and stride % itemsize for extent, stride in zip(shape, strides, strict=True)):
+        raise ExchangeError(f"strides {strides} are not whole {itemsize}-byte elements; copy it with engine_io.clone")
+    return tuple([stride // itemsize for stride in strides])
+
+
+def _unviewable(dtype: np.dtype[Any]) -> DTypeError:
+    if dtype.newbyteorder("=") not in DTYPES:
+        return DTypeError(f"a tensor holds numbers, not NumPy's {dtype}")
+    how = "one 4-bit value in a byte, not two" if dtype.isnative else "its bytes in another order than this machine's"
+    return DTypeError(f"cannot adopt {dtype} without a copy, as it has {how}; copy it with engine_io.clone(array)")

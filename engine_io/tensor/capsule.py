@@ -1,0 +1,149 @@
+"""DLPack's C structures and capsules.
+
+No Python code ever runs as a deleter: a ctypes callback crashes when it is called during an exception or after the
+interpreter has gone. So a capsule of ours is one that NumPy made, with its fields overwritten, and NumPy's C deleter
+frees it and drops the owner. The offsets are those of 64-bit platforms.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import sys
+import threading
+from functools import cache
+from struct import Struct
+from typing import Any
+
+import numpy as np
+
+from engine_io.errors import ExchangeError
+from engine_io.memory.address import MEMORY
+
+DLTENSOR = Struct("PiiiBBHPPQ")
+"""data, device type, device id, ndim, type code, bits, lanes, shape, strides, byte offset"""
+HEADER = Struct("IIPPQ")
+"""What a versioned struct has before its DLTensor: major, minor, context, deleter, flags"""
+WORD = Struct("P")
+READ_ONLY, COPIED, UNPACKED = 1, 2, 4
+VERSION = 1, 1
+"""The first with 8- and 4-bit floats."""
+HAS_VERSIONED = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
+
+LEGACY_NAME, VERSIONED_NAME = b"dltensor", b"dltensor_versioned"
+_LEGACY_DELETER, _VERSIONED_DELETER, _SHAPE = 56, 16, 24
+
+
+def _capsule_api(name: str, result: Any, *arguments: Any) -> Any:
+    """A private prototype, since `argtypes` set on `ctypes.pythonapi` would be shared with every other library."""
+    return ctypes.PYFUNCTYPE(result, ctypes.py_object, *arguments)((f"PyCapsule_{name}", ctypes.pythonapi))
+
+
+name_of = _capsule_api("GetName", ctypes.c_char_p)
+pointer_of = _capsule_api("GetPointer", ctypes.c_void_p, ctypes.c_char_p)
+destructor_of = _capsule_api("GetDestructor", ctypes.c_void_p)
+_set_name = _capsule_api("SetName", ctypes.c_int, ctypes.c_char_p)
+_set_destructor = _capsule_api("SetDestructor", ctypes.c_int, ctypes.c_void_p)
+_immortalise = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+_Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+
+_USED = {name: b"used_" + name for name in (LEGACY_NAME, VERSIONED_NAME)}
+_immortalise(_USED)  # a capsule keeps only a pointer to its name
+
+
+@cache
+def int64s(count: int) -> Struct:
+    return Struct(f"{count}q")
+
+
+class _Carrier(np.ndarray[Any, Any]):
+    __slots__ = ("owner",)
+    owner: object
+
+
+@cache
+def _dummy(rank: int) -> _Carrier:
+    return np.zeros((1,) * rank, np.uint8).view(_Carrier)
+
+
+def make(fields: tuple[int, ...], extents: tuple[int, ...], flags: int | None, owner: object) -> object:
+    """A capsule that keeps `owner` alive. `fields` are a DLTensor's up to its lanes, and `extents` its shape and then
+    its strides. With `flags` it is a versioned capsule, and without them a legacy one."""
+    rank = fields[3]
+    carrier = _dummy(rank).view()
+    carrier.owner = owner
+    if flags is None:
+        capsule = carrier.__dlpack__()
+        at = pointer_of(capsule, LEGACY_NAME)
+    else:
+        capsule = carrier.__dlpack__(max_version=VERSION)
+        at = pointer_of(capsule, VERSIONED_NAME)
+        HEADER.pack_into(MEMORY, at, *VERSION, *HEADER.unpack_from(MEMORY, at)[2:4], flags)
+        at += HEADER.size
+    (shape,) = WORD.unpack_from(MEMORY, at + _SHAPE)  # NumPy leaves room for the strides straight after the shape
+    DLTENSOR.pack_into(MEMORY, at, *fields, shape, shape + 8 * rank, 0)
+    int64s(2 * rank).pack_into(MEMORY, shape, *extents)
+    if _parked:
+        sweep()
+    if flags is None:
+        _parked.append(capsule)
+    return capsule
+
+
+# NumPy's capsule destructor raises, or crashes, on a name that it does not know, and Triton renames a legacy capsule
+# "used_dlpack". So each legacy capsule is parked here until it can be dropped safely.
+_parked: list[object] = []
+_sweeping = threading.Lock()
+_kept = _exports = 0
+
+
+def _references(items: list[object], at: int) -> int:
+    return sys.getrefcount(items[at])
+
+
+_UNSHARED = _references([object()], 0)
+
+
+def sweep(now: bool = False) -> None:
+    """Drop the parked capsules that were consumed or abandoned. Many that are neither are looked at less often."""
+    global _kept, _exports
+    _exports += 1
+    if (now or _exports >= _kept // 8) and _sweeping.acquire(blocking=False):
+        try:
+            for at in reversed(range(len(_parked))):
+                abandoned = _references(_parked, at) <= _UNSHARED  # read first: once abandoned, it cannot be renamed
+                if name_of(_parked[at]) != LEGACY_NAME:
+                    _set_destructor(_parked.pop(at), None)
+                elif abandoned:
+                    del _parked[at]
+            _kept, _exports = len(_parked), 0
+        finally:
+            _sweeping.release()
+
+
+@atexit.register
+def _leak_the_rest() -> None:
+    sweep(now=True)
+    _immortalise(_parked)
+
+
+class Consumed:
+    """A struct taken out of its capsule. Its deleter runs once, with the last reference to this."""
+
+    __slots__ = ("_at", "_deleter")
+
+    def __init__(self, capsule: object, name: bytes, at: int) -> None:
+        self._at, self._deleter = at, None
+        with _consuming:
+            if name_of(capsule) != name:
+                raise ExchangeError("this DLPack capsule has been consumed already; a capsule can be used once")
+            _set_name(capsule, _USED[name])
+        (deleter,) = WORD.unpack_from(MEMORY, at + (_LEGACY_DELETER if name == LEGACY_NAME else _VERSIONED_DELETER))
+        self._deleter = _Deleter(deleter) if deleter else None
+
+    def __del__(self) -> None:
+        if self._deleter:
+            self._deleter(self._at)
+
+
+_consuming = threading.RLock()

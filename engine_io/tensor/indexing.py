@@ -1,0 +1,149 @@
+"""The shape and stride arithmetic behind a Tensor's views."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+from operator import index as as_index
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+from engine_io.errors import BoundsError, DTypeError, ShapeError, quoted
+from engine_io.types.dtype import DType
+from engine_io.types.layout import Layout
+from engine_io.types.sizes import Shape, check_rank, integers, measure, reach, runs
+
+if TYPE_CHECKING:
+    from engine_io.tensor.tensor import Tensor
+
+
+def cut(key: slice, extent: int) -> tuple[int, int, int]:
+    """The start, count and step of a slice of an axis."""
+    try:
+        start, stop, step = key.indices(extent)
+    except (TypeError, ValueError) as error:
+        raise ShapeError(f"cannot index with {key}: {error}") from None
+    count = stop - start if step == 1 else -((start - stop) // step)
+    return (start, count, step) if count > 0 else (0, 0, 1)
+
+
+def index(tensor: Tensor, key: Any) -> tuple[Shape, Shape, int, tuple[Layout, Shape] | None]:
+    """The shape, strides, element offset and declared layout of `tensor[key]`."""
+    parts = key if type(key) is tuple else (key,)
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    offset = axis = 0  # `axis` counts in the result, which the parts so far have already changed
+    same_axes, skipped = True, False
+    try:
+        for at, part in enumerate(parts):
+            if type(part) is slice:
+                start, shape[axis], step = cut(part, shape[axis])
+                offset += start * strides[axis]
+                strides[axis] *= step
+                axis += 1
+            elif part is None:
+                shape.insert(axis, 1)
+                strides.insert(axis, 0)
+                check_rank(len(shape))
+                axis, same_axes = axis + 1, False
+            elif part is ... and not skipped:
+                later = len([rest for rest in parts[at + 1 :] if rest is not None])
+                axis, skipped = max(axis, len(shape) - later), True
+            else:
+                offset += _position(part, shape.pop(axis)) * strides.pop(axis)
+                same_axes = False
+    except BoundsError:
+        raise
+    except IndexError:
+        raise BoundsError(f"too many indices for shape {tensor.shape}: {quoted(key)}") from None
+    result = tuple(shape), tuple(strides)
+    return *result, offset, _layout_after(tensor, *result) if same_axes and tensor._declared else None
+
+
+def _position(part: Any, extent: int) -> int:
+    if type(part) is not int:
+        if isinstance(part, bool) or getattr(part, "shape", None) or not hasattr(part, "__index__"):
+            raise BoundsError(f"a view is indexed by integers, slices, None and one ..., got {quoted(part)}")
+        part = as_index(part)
+    if not -extent <= part < extent:
+        raise BoundsError(f"index {part} is out of bounds for an axis of {extent}")
+    return int(part % extent)
+
+
+def _layout_after(tensor: Tensor, shape: Shape, strides: Shape) -> tuple[Layout, Shape] | None:
+    """A layout outlives slicing that leaves C, and any padded row, whole and in order."""
+    assert tensor._declared
+    layout, logical = tensor._declared
+    if not shape:
+        return tensor._declared
+    at, last = layout.channel_axis(len(logical)), len(shape) - 1
+    whole = {"first": [at], "last": [last], "blocked": [at, last]}[layout.order]
+    if layout.pitch:
+        whole.append(last - (layout.order == "last"))
+    if any((shape[axis], strides[axis]) != (tensor.shape[axis], tensor.strides[axis]) for axis in whole):
+        return None
+    sliced = layout.logical_shape(shape, logical[at])
+    return layout, (*sliced[:-1], logical[-1]) if layout.pitch else sliced
+
+
+@lru_cache(maxsize=4096, typed=True)
+def resolve(size: int, *extents: Any) -> tuple[Shape, Shape, int]:
+    """`measure` of a shape whose one -1 stands for whatever makes `size` elements."""
+    shape = integers(extents, "a shape")
+    known = -prod(shape)
+    if shape.count(-1) > 1 or known <= 0 or size % known:
+        raise ShapeError(f"cannot reshape {size} elements to {shape}")
+    return measure([size // known if extent == -1 else extent for extent in shape])
+
+
+def permutation(rank: int, axes: tuple[Any, ...]) -> tuple[Callable[[Shape], Shape], bool]:
+    """What reorders a shape as `transpose(*axes)` asks, and whether any axis moves."""
+    if len(axes) == 1 and type(axes[0]) is not int:
+        axes = () if axes[0] is None else integers(axes[0], "axes")
+    return _permutation(rank, *axes)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _permutation(rank: int, *axes: Any) -> tuple[Callable[[Shape], Shape], bool]:
+    order = [axis + rank if axis < 0 else axis for axis in integers(axes, "axes")] or list(reversed(range(rank)))
+    if sorted(order) != list(range(rank)):
+        raise ShapeError(f"axes {axes} are not an order of {rank} axes")
+    return (tuple, False) if order == sorted(order) else (itemgetter(*order), True)
+
+
+def rescale(tensor: Tensor, dtype: DType) -> tuple[Shape, Shape]:
+    """The shape and strides of the same bytes in a type of another width."""
+    shape, strides, old, new = tensor.shape, tensor.strides, tensor.dtype.bits, dtype.bits
+    problem = ""
+    if not shape:
+        problem = "a scalar has no axis to rescale"
+    elif shape[-1] != 1 and strides[-1] != 1 and tensor.size:
+        problem = "the last axis is not contiguous"
+    elif shape[-1] * old % new:
+        problem = f"the last axis does not hold a whole number of {dtype} values"
+    elif tensor.size and any(n > 1 and stride * old % new for n, stride in zip(shape[:-1], strides[:-1], strict=True)):
+        problem = f"the strides are not a whole number of {dtype} values"
+    if problem:
+        raise DTypeError(f"cannot view {tensor.dtype} of shape {shape} and strides {strides} as {dtype}: {problem}")
+    return (*shape[:-1], shape[-1] * old // new), (*(stride * old // new for stride in strides[:-1]), 1)
+
+
+def broadcast(tensor: Tensor, target: Shape) -> Shape:
+    """The strides that repeat `tensor` to fill `target`."""
+    added = len(target) - tensor.ndim
+    if added < 0 or any(n not in (1, wanted) for n, wanted in zip(tensor.shape, target[added:], strict=True)):
+        raise ShapeError(f"cannot broadcast shape {tensor.shape} to {target}")
+    return (0,) * added + tuple(0 if n == 1 else stride for n, stride in zip(tensor.shape, tensor.strides, strict=True))
+
+
+def check_packing(source: Tensor, shape: Shape, strides: Shape, offset: int = 0) -> None:
+    """Refuse a view of 4-bit data that shares a byte with elements outside it: writing it would change them."""
+    if not source.dtype.packed or 0 in shape:
+        return
+    *outer, (length, step) = runs(shape, strides) or [(1, 1)]
+    ends_with_source = not outer and offset + length == reach(source.shape, source.strides)[1]
+    if offset % 2 or step != 1 or any(stride % 2 for _, stride in outer) or (length % 2 and not ends_with_source):
+        raise ShapeError(
+            f"a view of shape {shape} and strides {strides} at offset {offset} would cut through a byte of "
+            f"{source.dtype} data, which packs two values in each; unpack it with engine_io.cast(tensor, dtype)"
+        )

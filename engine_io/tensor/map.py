@@ -1,0 +1,156 @@
+"""The TensorMap: Tensors by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
+from typing import Any
+
+from engine_io.errors import ArgumentError, BoundsError, EngineIOError, TensorNameError, naming, printable, quoted
+from engine_io.memory.address import Array
+from engine_io.tensor.adopt import as_tensor, from_array
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.sizes import integers
+from engine_io.types.tensor_type import Signature
+
+_blank = object.__new__
+
+
+class TensorMap(MutableMapping[str, Tensor]):
+    """Tensors by name, in insertion order, from a mapping, from (name, value) pairs, or from a list, whose names are
+    "0", "1" and so on. Values are adopted with `as_tensor`, so nothing is copied. `None` is an absent tensor."""
+
+    __slots__ = ("__weakref__", "_deferred", "_items")
+
+    _items: dict[str, Tensor]
+    _deferred: tuple[Callable[[Any], dict[str, Array]], Any] | None
+
+    def __init__(self, tensors: Mapping[str, Any] | Iterable[Any] | None = None) -> None:
+        self._items = items = {}
+        self._deferred = None
+        if type(tensors) is dict or isinstance(tensors, Mapping):
+            for name, value in tensors.items():
+                if type(value) is Tensor and type(name) is str:
+                    items[name] = value
+                else:
+                    self[name] = value
+        elif tensors is not None:
+            if hasattr(tensors, "shape") or isinstance(tensors, str) or not isinstance(tensors, Iterable):
+                raise ArgumentError(
+                    f"a TensorMap is made from a mapping, pairs or a list, got {type(tensors).__name__}"
+                )
+            for position, entry in enumerate(tensors):
+                is_pair = isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[0], str)
+                self.insert(*(entry if is_pair else (str(position), entry)))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        if deferred := self._deferred:
+            read, source = deferred
+            self._items = {name: from_array(array) for name, array in read(source).items()}
+            self._deferred = None
+        return self._items
+
+    def __getitem__(self, name: str) -> Tensor:
+        try:
+            return (self._tensors() if self._deferred else self._items)[name]
+        except KeyError:
+            raise TensorNameError.unknown("tensor", name, self) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Add or replace. `None` leaves the name absent."""
+        if not isinstance(name, str):
+            raise TensorNameError(f"a tensor's name is a string, got {quoted(name)}")
+        if value is None:
+            self._tensors().pop(name, None)
+            return
+        try:
+            self._tensors()[name] = as_tensor(value)
+        except EngineIOError as error:
+            raise naming(error, "tensor", name) from None
+
+    def insert(self, name: str, value: Any) -> None:
+        """Add, and refuse a name that is taken. `None` is skipped."""
+        if value is not None:
+            if name in self:
+                raise TensorNameError(
+                    f"there is a tensor named {quoted(name)} already; replace it with map[name] = ..."
+                )
+            self[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        self[name]
+        del self._items[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._tensors().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors())
+
+    def __len__(self) -> int:
+        return len(self._tensors())
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors().items()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._tensors().values()
+
+    def copy(self) -> TensorMap:
+        """Another map of the same Tensors."""
+        return TensorMap(self._tensors())
+
+    __copy__ = copy
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.values())
+
+    def numpy(self) -> dict[str, Array]:
+        """Arrays on the same memory."""
+        if deferred := self._deferred:
+            return deferred[0](deferred[1])
+        arrays = {}
+        for name, tensor in self._items.items():
+            try:
+                arrays[name] = tensor.numpy()
+            except EngineIOError as error:
+                raise naming(error, "tensor", name) from None
+        return arrays
+
+    def rows(self, start: int, stop: int) -> TensorMap:
+        """Views of rows `start` up to `stop` of every tensor, all of which must have them."""
+        start, stop = integers((start, stop), "rows")
+        rows, views = slice(start, stop), TensorMap()
+        for name, tensor in self.items():
+            try:
+                if not (tensor.shape and 0 <= start <= stop <= tensor.shape[0]):
+                    raise BoundsError(f"shape {tensor.shape} has no rows {start}..{stop}")
+                views._items[name] = tensor[rows]
+            except EngineIOError as error:
+                raise naming(error, "tensor", name) from None
+        return views
+
+    def signature(self) -> dict[str, Signature]:
+        """The type and the logical shape under each name, as `engine.check` takes them."""
+        return {name: Signature(tensor.type, tensor.logical_shape) for name, tensor in self.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorMap, (self._tensors(),)
+
+    def __rich__(self) -> Any:
+        from engine_io.debug.show import renderable
+
+        return renderable(self)
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{printable(name)}: {tensor}" for name, tensor in self.items()) + "}"
+
+
+def deferred_map(read: Callable[[Any], dict[str, Array]], source: object) -> TensorMap:
+    """The map of the arrays that `read(source)` gives, which is called only when they are wanted."""
+    made = _blank(TensorMap)
+    made._deferred = read, source
+    return made

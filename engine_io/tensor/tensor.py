@@ -1,0 +1,323 @@
+"""The Tensor: a typed, strided view of memory that something else owns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from engine_io.errors import ArgumentError, BoundsError, DTypeError, LimitError, LocationError, ShapeError, quoted
+from engine_io.limits import MAX_BYTES
+from engine_io.memory.address import Array, array_at
+from engine_io.tensor import dlpack, indexing
+from engine_io.tensor.cuda_array import describe
+from engine_io.types.dtype import DTYPES, DType
+from engine_io.types.layout import NCHW, Layout
+from engine_io.types.location import GPU, LOCATIONS, Location
+from engine_io.types.sizes import Shape, ShapeLike, byte_size, integers, is_dense, measure, reach, restride
+from engine_io.types.tensor_type import TensorType
+
+_blank = object.__new__
+_Slice = slice
+
+
+class Tensor:
+    """A view of the memory at `ptr`. It never allocates, frees or reads that memory, and no attribute may be assigned.
+
+    `owner` is whatever keeps the memory alive; every view and export holds it too. `strides` count elements.
+    `shape` describes memory; with a `layout`, `logical_shape` is (N, C, ...), and a padded one needs `channels`.
+    """
+
+    __slots__ = (
+        "__weakref__", "_array", "_declared", "_dense", "device", "dtype", "location", "owner", "ptr", "readonly",
+        "shape", "strides",
+    )  # fmt: skip
+
+    location: Location
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    ptr: int
+    device: int
+    owner: Any
+    readonly: bool
+    _dense: bool  # True where it is known to be contiguous; False says nothing
+    _declared: tuple[Layout, Shape] | None  # the layout and the logical shape
+    _array: Array | None  # the same view for NumPy, once it has been asked for
+
+    def __init__(
+        self,
+        location: Location | str,
+        dtype: Any,
+        shape: ShapeLike,
+        ptr: int,
+        strides: ShapeLike | None = None,
+        layout: Layout | str | None = None,
+        channels: int | None = None,
+        device: int = 0,
+        owner: object = None,
+        readonly: bool = False,
+    ) -> None:
+        try:
+            self.location, self.dtype = LOCATIONS[location], DTYPES[dtype]
+        except (KeyError, TypeError):
+            self.location, self.dtype = Location.of(location), DType.of(dtype)
+        self.shape, self.strides, size = measure(shape)
+        self.ptr = ptr if type(ptr) is int else _address(ptr)
+        self.device = device if type(device) is int and device >= 0 else _device_index(device)
+        self.owner = owner.owner if type(owner) is Tensor else owner
+        self.readonly = readonly
+        self._dense = strides is None
+        self._declared = self._array = None
+        low, high = 0, size
+        if strides is not None:
+            self.strides = integers(strides, "strides")
+            if len(self.strides) != len(self.shape):
+                raise ShapeError(f"shape {self.shape} needs {len(self.shape)} strides, got {self.strides}")
+            low, high = reach(self.shape, self.strides)
+            indexing.check_packing(self, self.shape, self.strides)
+        bits = self.dtype.bits
+        if size * bits > _MAX_BITS or not (size > 0) - low * bits <= self.ptr * 8 <= _MAX_BITS - high * bits:
+            byte_size(max(size, high - low), bits)
+            kind = LimitError if self.ptr > 0 else ArgumentError
+            raise kind(f"a {self.dtype} tensor of shape {self.shape} cannot lie at address {self.ptr:#x}")
+        if layout is not None or channels is not None:
+            self._declared = self.with_layout(layout, channels=channels)._declared
+
+    def _view(self, shape: Shape, strides: Shape, offset: int, dense: bool) -> Tensor:
+        """A view `offset` elements on, with no layout. The caller has checked the bounds."""
+        view = _blank(Tensor)
+        view.dtype = dtype = self.dtype
+        if dtype.packed:
+            indexing.check_packing(self, shape, strides, offset)
+        view.location = self.location
+        view.shape = shape
+        view.strides = strides
+        view.ptr = self.ptr + (offset * dtype.bits >> 3) if offset else self.ptr
+        view.device = self.device
+        view.owner = self.owner
+        view.readonly = self.readonly
+        view._dense = dense
+        view._declared = view._array = None
+        return view
+
+    # What it is
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, padding included. A scalar has one."""
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the elements take, padding included."""
+        return (prod(self.shape) * self.dtype.bits + 7) >> 3
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether the elements follow one another in row-major order."""
+        return self._dense or is_dense(self.shape, self.strides)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest address that the view touches, and the highest plus one."""
+        low, high = (0, prod(self.shape)) if self._dense else reach(self.shape, self.strides)
+        return self.ptr + (low * self.dtype.bits >> 3), self.ptr + ((high * self.dtype.bits + 7) >> 3)
+
+    @property
+    def layout(self) -> Layout | None:
+        """The declared layout, if any. It is never guessed."""
+        return self._declared[0] if self._declared else None
+
+    @property
+    def logical_shape(self) -> Shape:
+        """(N, C, ...) whatever the layout; without one, `shape`."""
+        return self._declared[1] if self._declared else self.shape
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.location, self.layout or NCHW, self.dtype)
+
+    # Views
+
+    def __getitem__(self, key: Any) -> Tensor:
+        """NumPy's basic indexing: integers, slices, `...` and `None`."""
+        shape, strides = self.shape, self.strides
+        if shape and not self._declared:  # one index on the first axis leaves the others as they are
+            if type(key) is int and 0 <= key < shape[0]:
+                return self._view(shape[1:], strides[1:], key * strides[0], self._dense)
+            if type(key) is _Slice and key.step is None:
+                start, count, _ = indexing.cut(key, shape[0])
+                return self._view((count,) + shape[1:], strides, start * strides[0], self._dense)  # noqa: RUF005
+        shape, strides, offset, declared = indexing.index(self, key)
+        view = self._view(shape, strides, offset, False)
+        view._declared = declared
+        return view
+
+    def slice(self, shape: ShapeLike, offset: int = 0) -> Tensor:
+        """A window of `shape` that starts `offset` elements into a contiguous tensor."""
+        shape, strides, size = measure(shape)
+        if not (self._dense or self.contiguous):
+            raise ShapeError(f"a flat slice needs contiguous memory, got {self._strided()}; {_COPY_IT}")
+        if type(offset) is not int:
+            (offset,) = integers((offset,), "offsets")
+        if offset < 0 or offset + size > prod(self.shape):
+            raise BoundsError(
+                f"a slice of shape {shape} at offset {offset} needs elements {offset}..{offset + size}, "
+                f"and the tensor has {self.size}"
+            )
+        return self._view(shape, strides, offset, True)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """The same elements in another shape, in which one extent may be -1. Raises where NumPy would copy."""
+        if len(shape) == 1:
+            shape = shape[0] if type(shape[0]) is tuple else integers(shape[0], "a shape")
+        size = prod(self.shape)
+        target, strides, count = indexing.resolve(size, *shape) if -1 in shape else measure(shape)
+        if count != size:
+            raise ShapeError(f"cannot reshape {self.shape}, which has {size} elements, to {shape}")
+        if size and not self._dense:
+            strides = restride(self.shape, self.strides, target)  # type: ignore[assignment]
+            if strides is None:
+                raise ShapeError(f"cannot reshape {self._strided()} to {target} without a copy; {_COPY_IT}")
+        view = self._view(target, strides, 0, self._dense)
+        if self._declared and target == self.shape:
+            view._declared = self._declared
+        return view
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """The axes in the given order; with none given, reversed."""
+        pick, moved = indexing.permutation(len(self.shape), axes)
+        view = self._view(pick(self.shape), pick(self.strides), 0, self._dense and not moved)
+        if not moved:
+            view._declared = self._declared
+        return view
+
+    def view(self, dtype: Any) -> Tensor:
+        """The same bytes as another type. Where the width differs, the last axis is rescaled, as in NumPy."""
+        dtype = DType.of(dtype)
+        if dtype.bits == self.dtype.bits:
+            view = self._view(self.shape, self.strides, 0, self._dense)
+            view._declared = self._declared
+        else:
+            view = self._view(self.shape, self.strides, 0, False)
+            view.shape, view.strides = indexing.rescale(self, dtype)
+        view.dtype = dtype
+        return view
+
+    def broadcast_to(self, shape: ShapeLike) -> Tensor:
+        """A read-only view that repeats elements to fill `shape`, by NumPy's rules."""
+        target, _, size = measure(shape)
+        self.dtype.nbytes(size)
+        view = self._view(target, indexing.broadcast(self, target), 0, False)
+        view.readonly = True
+        return view
+
+    def with_layout(
+        self, layout: Layout | str | None, logical_shape: ShapeLike | None = None, channels: int | None = None
+    ) -> Tensor:
+        """The same memory, declared to be in `layout`. Padding hides extents, so give `channels` or, where rows are
+        padded too, the whole `logical_shape`. Nothing moves: that is `engine_io.relayout`."""
+        view = self._view(self.shape, self.strides, 0, self._dense)
+        if layout is None:
+            if channels is not None:
+                raise ArgumentError("channels= needs a layout")
+            return view
+        layout = Layout.of(layout)
+        logical = measure(layout.logical_shape(self.shape, channels) if logical_shape is None else logical_shape)[0]
+        if (needed := layout.memory_shape(logical, self.dtype)) != self.shape:
+            raise ShapeError(f"logical shape {logical} in layout {layout} takes shape {needed}, got {self.shape}")
+        view._declared = layout, logical
+        return view
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("a scalar tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __copy__(self) -> Tensor:
+        return self[...]
+
+    # Reading on the host
+
+    def numpy(self) -> Array:
+        """An array on the same memory, which keeps it alive."""
+        array = self._array
+        return (self._as_array() if array is None else array).view()
+
+    def _as_array(self) -> Array:
+        if self.location is GPU:
+            raise LocationError(f'{self} is not in host memory; copy it there with engine_io.to(tensor, "cpu")')
+        if self.dtype.packed:
+            raise DTypeError(f"{self} packs two values in a byte; unpack it with engine_io.cast(tensor, dtype)")
+        dtype = self.dtype.numpy
+        strides = None if self._dense else tuple([stride * dtype.itemsize for stride in self.strides])
+        self._array = array_at(self.ptr, self.shape, dtype, strides, self.owner, self.readonly)
+        return self._array
+
+    def item(self) -> Any:
+        """The one value of a host tensor, as a Python number."""
+        if self.size != 1:
+            raise ShapeError(f"only a tensor of one element is one value, got shape {self.shape}")
+        return self.numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        array = self.numpy()
+        if copy is False and dtype is not None and np.dtype(dtype) != array.dtype:
+            raise DTypeError(f"cannot read a {self.dtype} tensor as {np.dtype(dtype)} without a copy")
+        return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+
+    # Protocols
+
+    __dlpack__ = dlpack.export
+    __dlpack_device__ = dlpack.device_of
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return describe(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        from engine_io.ops.pickling import by_value
+
+        return by_value(self, protocol)
+
+    def __rich__(self) -> Any:
+        from engine_io.debug.show import renderable
+
+        return renderable(self)
+
+    def __repr__(self) -> str:
+        where = self.location.label(self.device)
+        return f"Tensor[where={where}, type={self.dtype}, shape={self.shape}, data={self.ptr:#x}]"
+
+    def _strided(self) -> str:
+        return f"shape {self.shape} with strides {self.strides}"
+
+
+_MAX_BITS = MAX_BYTES * 8
+_COPY_IT = "make a contiguous copy with engine_io.clone(tensor)"
+
+
+def _address(ptr: Any) -> int:
+    """A plain int for a NumPy integer or a `CUdeviceptr`. Some cuda-python versions would copy a NumPy one's bytes."""
+    if isinstance(ptr, bool | float | np.floating) or getattr(ptr, "shape", None) or not hasattr(ptr, "__int__"):
+        raise ArgumentError(f"ptr must be an address, got {quoted(ptr)}; adopt an array with engine_io.as_tensor")
+    return int(ptr)
+
+
+def _device_index(device: Any) -> int:
+    if not hasattr(device, "__index__") or device < 0:
+        raise ArgumentError(f"device must be a GPU's index, got {quoted(device)}")
+    return int(device)

@@ -1,0 +1,1 @@
+"""Pure values: element types, locations, layouts, specs and byte-size math."""
