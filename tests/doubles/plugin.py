@@ -13,12 +13,19 @@ from tests.doubles.cuda.streams import Event
 
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="run the GPU tests on the real CUDA driver")
+    parser.addoption("--real-tensorrt", metavar="MODULE", help="with --real-gpu: this module, and not the stand-in")
+    parser.addoption("--only-with", metavar="FIXTURE", help="leave out the tests that do not use this fixture")
 
 
 def pytest_configure(config):
     # cuda.bindings looks its functions up once, so the choice of driver is made before any test is imported.
     if not config.getoption("--real-gpu"):
         simulator()
+
+
+def pytest_collection_modifyitems(config, items):
+    if fixture := config.getoption("--only-with"):
+        items[:] = [item for item in items if fixture in item.fixturenames]
 
 
 def release_everything():
@@ -81,12 +88,22 @@ def sim(gpu):
 
 
 @pytest.fixture
-def trt(gpu, monkeypatch):
+def trt(request, gpu, monkeypatch):
     """The stand-in as the only TensorRT, version 11 until `trt.use(...)` says otherwise. Gives `trt.make_plan`."""
+    from tests.doubles.tensorrt.driver_gpu import DriverGpu
     from tests.doubles.tensorrt.flavours import StandIn
+    from tests.doubles.tensorrt.real import RealTensorRT
     from tests.doubles.tensorrt.simulated_gpu import SimulatedGpu
 
-    return StandIn(SimulatedGpu(gpu), functools.partial(monkeypatch.setitem, sys.modules)).use("11")
+    put = functools.partial(monkeypatch.setitem, sys.modules)
+    if module_name := request.config.getoption("--real-tensorrt"):
+        yield RealTensorRT(module_name)
+    elif gpu is not None:
+        yield StandIn(SimulatedGpu(gpu), put).use("11")
+    else:
+        real_gpu = DriverGpu()
+        yield StandIn(real_gpu, put).use("11")
+        assert not real_gpu.violations, "\n".join(real_gpu.violations[:10])
 
 
 _FAILED = pytest.StashKey[bool]()

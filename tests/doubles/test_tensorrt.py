@@ -11,6 +11,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 from tests.doubles.cuda.memory import host_bytes
+from tests.doubles.tensorrt.driver_gpu import DriverGpu
 from tests.doubles.tensorrt.flavours import Flavour, StandIn
 from tests.doubles.tensorrt.formats import FORMATS
 from tests.doubles.tensorrt.simulated_gpu import SimulatedGpu
@@ -140,6 +141,21 @@ def test_a_graph_needs_a_warm_up_and_dies_with_its_shapes(raw, standin):
     bench.context.set_input_shape("x", (1, 3))
     assert cu.cuGraphLaunch(graph, bench.stream)[0] != 0
     assert violated(raw, "other shapes")
+
+
+def test_through_driver_calls_alone_a_run_is_deferred_and_can_be_captured(standin):
+    gpu = DriverGpu()
+    bench, device = ready(StandIn(gpu).use("11")), ok(cu.cuMemAlloc(24))
+    bench.context.set_tensor_address("y", device)
+    assert bench.context.execute_async_v3(bench.stream)
+    graph = ok(cu.cuGraphInstantiate(ok(capture(bench)), 0))
+    for value in (5, 6):
+        ok(cu.cuGraphLaunch(graph, bench.stream))
+        ok(cu.cuMemcpyDtoHAsync(bench.y.ctypes.data, device, 24, bench.stream))
+        bench.x[:] = value
+        ok(cu.cuStreamSynchronize(bench.stream))
+        assert (bench.y == 2 * value).all()
+    assert not gpu.violations
 
 
 def test_an_uncapturable_engine_spoils_the_capture(standin):

@@ -19,6 +19,13 @@ def magic_of(flavour):
     return b"vtrt" if flavour == "rtx" else b"ftrt"
 
 
+def default_profile(graph):
+    return {
+        name: [[bound if extent < 0 else extent for extent in declared.shape] for bound in (0, 1, 1024)]
+        for name, declared in graph.inputs.items()
+    }
+
+
 def make_plan(
     model,
     profiles=None,
@@ -52,12 +59,7 @@ def make_plan(
     graph = Graph(as_model(model))
     if profiles is None:
         assert not shape_inputs, "shape inputs need a profile that gives their values"
-        profiles = [
-            {
-                name: [[bound if extent < 0 else extent for extent in declared.shape] for bound in (0, 1, 1024)]
-                for name, declared in graph.inputs.items()
-            }
-        ]
+        profiles = [default_profile(graph)]
     for profile in profiles:
         needed = {name for name, declared in graph.inputs.items() if -1 in declared.shape} | set(shape_inputs)
         assert needed <= set(profile) <= set(graph.inputs), f"a profile must give {needed}, and only inputs"

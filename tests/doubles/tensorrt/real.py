@@ -1,0 +1,46 @@
+"""The `trt` fixture's other side: the TensorRT that is installed, on a real GPU."""
+
+import importlib
+
+import pytest
+
+from tests.doubles.tensorrt.graph import Graph, as_model
+from tests.doubles.tensorrt.plan import default_profile
+
+_ONLY_DESCRIBE = {"shape_inputs", "host_outputs", "data_dependent", "scratch"}
+
+
+class RealTensorRT:
+    """Builds real plans. A test that needs what only the stand-in can be told to do is skipped."""
+
+    def __init__(self, module_name):
+        self.module = importlib.import_module(module_name)
+        self.flavour = "rtx" if module_name == "tensorrt_rtx" else self.module.__version__.split(".")[0]
+
+    def use(self, *flavours):
+        if flavours != (self.flavour,):
+            pytest.skip(f"needs the stand-in as {flavours}")
+        return self
+
+    def make_plan(self, model, profiles=None, **options):
+        from engine_io import EngineError, build_engine
+
+        if set(options) - _ONLY_DESCRIBE:
+            pytest.skip(f"needs the stand-in for {sorted(options)}")
+        model = as_model(model)
+        requests = [
+            {
+                bound: {name: shapes[position] for name, shapes in profile.items()}
+                for position, bound in enumerate(("min_shapes", "opt_shapes", "max_shapes"))
+            }
+            for profile in profiles or [default_profile(Graph(model))]
+        ]
+        try:
+            return build_engine(model.SerializeToString(), profiles=requests)
+        except EngineError as error:
+            pytest.skip(f"this TensorRT does not build the test's model: {error}")
+
+    def __getattr__(self, name):
+        if name in ("logged", "builds", "plugins"):
+            pytest.skip(f"needs the stand-in for trt.{name}")
+        raise AttributeError(name)
