@@ -1,0 +1,175 @@
+"""The KV cache: one slab with a row for each slot, and a way to run the engine over it for each kind of model."""
+
+from __future__ import annotations
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+import engine_io as eio
+from engine_io.errors import LoadError
+from engine_io.llm.decoder import Decoder
+from engine_io.llm.sampler import Logits
+
+ALIGNED = 256  # elements in a row are a multiple of this, so that any row's address can be bound on a GPU
+BINDINGS = 64
+
+
+class Cache(ABC):
+    """The slab is (tensor, slot, head, position, channel), and lies where the engine computes. It knows no requests:
+    the caller says how much of each row is filled."""
+
+    planes = 1  # slab-sized areas in the one allocation
+
+    def __init__(self, decoder: Decoder, slots: int, context: int) -> None:
+        self.slots, self.engine_seconds = slots, 0.0
+        self._decoder, self._engine, self._context = decoder, decoder.engine, context
+        step = ALIGNED // math.gcd(ALIGNED, decoder.heads * decoder.head_size)
+        capacity = decoder.capacity if decoder.capacity > 0 else -(-context // step) * step
+        shape = self.planes, len(decoder.pasts), slots, decoder.heads, capacity, decoder.head_size
+        self.memory = eio.empty(shape, decoder.dtype, location=self._engine.location, device=self._engine.device)
+        self._slab = self.memory[0]
+        eio.fill(self._slab, 0)  # masked positions are multiplied by 0, which does not get rid of a NaN
+
+    @abstractmethod
+    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> Logits:
+        """Write `tokens` to a slot from position `start`, and return the logits after the last."""
+
+    @abstractmethod
+    def decode(self, tokens: Mapping[int, int], lengths: Sequence[int]) -> Iterable[Logits]:
+        """Append a token to each of some slots, in rising order. `lengths` is for all slots. The logits that come
+        back last until the next call."""
+
+    def share(self, source: int, slot: int, length: int) -> None:
+        """Start a slot with the first `length` positions of `source`."""
+        if source != slot:
+            eio.copy(self._slab[:, slot, :, :length], self._slab[:, source, :, :length])
+
+    def clear(self, slot: int) -> None:
+        eio.fill(self._slab[:, slot], 0)
+
+    def check(self) -> int:
+        """Prove that a text's logits are the same whole as in pieces beside a longer text, which they are not if the
+        graph treats its cache in another way than its inputs suggest. Returns the size of the vocabulary."""
+        text = [1, 2, 3, 4, 5, 6, 7, 8][: min(self._context, self._decoder.most_tokens or 8)]
+        short, last = text[:3], self.slots - 1
+        whole = self.prefill(0, 0, short).copy()
+        self.clear(0)
+        self.prefill(last, 0, text[:0:-1] or text)
+        if len(short) > 1:
+            self.prefill(0, 0, short[:-1])
+        lengths = [len(short) - 1, *[0] * (last - 1), len(text) - 1][: self.slots]
+        pieced, *_ = self.decode({0: short[-1], last: short[-1]}, lengths)
+        if np.linalg.norm(pieced - whole) > 0.2 * np.linalg.norm(whole - whole.mean()):  # loose, for quantised models
+            raise LoadError(
+                f"this decoder's inputs suggest a {self._decoder.kind} cache, but used so it gives other logits in a "
+                "batch than alone; keep its exporter's config files beside it, or use `engine-io export`"
+            )
+        for slot in {0, last}:
+            self.clear(slot)
+        return len(whole)
+
+    def _run(self, feed: Mapping[str, Any], past: eio.Tensor, present: eio.Tensor) -> Logits:
+        """One run with shapes that may never come again. Of a prompt's logits, only the last leave the device."""
+        feed, out = {**feed, **self._named(self._decoder.pasts, past)}, self._named(self._decoder.presents, present)
+        return self._logits(partial(self._engine.run, feed, outputs=["logits", *out], out=out, location=past.location))
+
+    def _logits(self, run: Callable[[], eio.TensorMap]) -> Logits:
+        start = time.perf_counter()
+        logits = run()["logits"][:, -1]
+        if logits.location is eio.Location.GPU:
+            logits = eio.to(logits, "cpu")
+        self.engine_seconds += time.perf_counter() - start
+        return logits.numpy().astype(np.float32, copy=False)
+
+    @staticmethod
+    def _named(names: Sequence[str], tensors: eio.Tensor) -> dict[str, eio.Tensor]:
+        return {name: tensors[index] for index, name in enumerate(names)}
+
+
+class InPlaceCache(Cache):
+    """Past and present are the same rows of the slab, so a step copies nothing. It serves a shared buffer, whose
+    model takes a row's length from the mask, and a fixed capacity, whose model takes it from the positions."""
+
+    def __init__(self, decoder: Decoder, slots: int, context: int) -> None:
+        super().__init__(decoder, slots, context)
+        self._binding = lru_cache(BINDINGS)(self._bind)
+
+    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> Logits:
+        row = self._slab[:, slot : slot + 1]
+        logits: Logits = self._run(self._decoder.step_feed([tokens], [start], start + len(tokens)), row, row)[0]
+        return logits
+
+    def decode(self, tokens: Mapping[int, int], lengths: Sequence[int]) -> Iterable[Logits]:
+        # The batch is a range of rows. An idle row inside it writes a dummy just past its end, where it harms nothing.
+        low, high = min(tokens), max(tokens) + 1
+        binding = self._binding(low, high)
+        ids = [[tokens.get(slot, 0)] for slot in range(low, high)]
+        for name, values in self._decoder.step_feed(ids, lengths[low:high], self._context).items():
+            eio.copy(binding.inputs[name], values)
+        logits = self._logits(binding.run)
+        return [logits[slot - low] for slot in tokens]
+
+    def _bind(self, low: int, high: int) -> eio.Binding:
+        decoder, rows = self._decoder, self._slab[:, low:high]
+        feed = decoder.step_feed([[0]] * (high - low), [0] * (high - low), self._context)
+        past, out = self._named(decoder.pasts, rows), self._named(decoder.presents, rows)
+        return self._engine.bind({**feed, **past}, out=out, outputs=["logits", *out])
+
+
+class ConcatenatedCache(Cache):
+    """The model copies its past into a longer present, so two more planes take turns at being each. Rows are padded
+    on the left. While the batch stays the same, only its new positions are copied, back to the slab."""
+
+    planes = 3
+
+    def __init__(self, decoder: Decoder, slots: int, context: int) -> None:
+        super().__init__(decoder, slots, context)
+        self._plane = 1
+        self._ready: dict[int, int] = {}  # the slots in that plane, and their lengths
+
+    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> Logits:
+        logits: Logits = self._extend({slot: start}, [tokens])[0]
+        return logits
+
+    def decode(self, tokens: Mapping[int, int], lengths: Sequence[int]) -> Iterable[Logits]:
+        return self._extend({slot: lengths[slot] for slot in tokens}, [[token] for token in tokens.values()])
+
+    def share(self, source: int, slot: int, length: int) -> None:
+        self._ready = {}
+        super().share(source, slot, length)
+
+    def _extend(self, lengths: dict[int, int], tokens: Sequence[Sequence[int]]) -> Logits:
+        width, added = max(lengths.values()), len(tokens[0])
+        past = self._packed(self._plane, len(lengths), width)
+        present = self._packed(3 - self._plane, len(lengths), width + added)
+        if lengths != self._ready:
+            for row, (slot, length) in enumerate(lengths.items()):
+                eio.fill(past[:, row, :, : width - length], 0)
+                eio.copy(past[:, row, :, width - length :], self._slab[:, slot, :, :length])
+        self._ready = {}
+        feed = self._decoder.step_feed(tokens, [*lengths.values()], width + added)
+        feed["attention_mask"] = feed["attention_mask"][:, ::-1]
+        logits = self._run(feed, past, present)
+        for row, (slot, length) in enumerate(lengths.items()):
+            eio.copy(self._slab[:, slot, :, length : length + added], present[:, row, :, width:])
+        self._plane, self._ready = 3 - self._plane, {slot: length + added for slot, length in lengths.items()}
+        return logits
+
+    def _packed(self, plane: int, rows: int, length: int) -> eio.Tensor:
+        """A view of a plane in which each tensor is a dense (rows, heads, length, channels)."""
+        tensors, _, heads, _, channels = self._slab.shape
+        flat = self.memory[plane].reshape(tensors, -1)[:, : rows * heads * length * channels]
+        return flat.reshape(tensors, rows, heads, length, channels)
+
+
+CACHES: dict[str, Callable[[Decoder, int, int], Cache]] = {
+    "shared": InPlaceCache,
+    "fixed": InPlaceCache,
+    "concatenated": ConcatenatedCache,
+}

@@ -1,0 +1,96 @@
+"""What a model's folder holds: the engine's file, and the settings that its exporter left beside it."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine_io.errors import ArgumentError, FileError, FormatError, LoadError, MissingFileError, listed, quoted
+
+SLOTS, CONTEXT, CHUNK = 8, 2048, 128  # the defaults
+
+
+def is_llm_folder(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is for `load_llm` rather than `load_engine`. Loading says what the folder lacks."""
+    return os.path.isdir(path)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The facts that an engine's inputs and outputs do not give."""
+
+    longest: int | None
+    eos: frozenset[int]
+    head_size: int | None
+    shares_buffer: bool | None
+
+    @staticmethod
+    def read(folder: Path) -> Settings:
+        if not is_llm_folder(folder):
+            raise MissingFileError(f"{quoted(str(folder))} is not a folder; `engine-io export` makes one from a model")
+        genai = read_json(folder / "genai_config.json")
+        config = read_json(folder / "config.json", required=not genai)
+        generation = read_json(folder / "generation_config.json")
+
+        def numbers(*values: object) -> list[int]:
+            flat = [n for value in values if value is not None for n in (value if isinstance(value, list) else [value])]
+            if not all(isinstance(n, int) and n >= 0 for n in flat):
+                raise FormatError(f"a config in {quoted(str(folder))} has {quoted(flat)} where whole numbers belong")
+            return flat
+
+        model = genai.get("model", {})
+        limits = numbers(config.get("max_position_embeddings"), config.get("n_positions"), model.get("context_length"))
+        return Settings(
+            longest=min(limits, default=None),
+            eos=frozenset(numbers(*(source.get("eos_token_id") for source in (generation, config, model)))),
+            head_size=min(numbers(model.get("decoder", {}).get("head_size") or config.get("head_dim")), default=None),
+            shares_buffer=genai.get("search", {}).get("past_present_share_buffer"),
+        )
+
+
+def find_engine(folder: Path, backend: str | None) -> Path:
+    """The folder's plan, or else its ONNX file. Of several, the one named "model"."""
+    plans = [] if str(backend).lower() == "onnxruntime" else [*folder.glob("*.plan"), *folder.glob("*.engine")]
+    files = plans or [*folder.glob("*.onnx")] or [*folder.glob("onnx/*.onnx")]
+    chosen = [file for file in files if file.stem == "model"] or files
+    if len(chosen) != 1:
+        raise LoadError(
+            f"expected one decoder (model.onnx or model.plan) in {quoted(str(folder))}, "
+            f"found {listed(sorted(file.name for file in files))}; `engine-io export` makes one from a checkpoint"
+        )
+    return chosen[0]
+
+
+def choose_context(asked: int | None, longest: int | None) -> int:
+    """The tokens that a slot holds. The default is modest, because the cache's size follows it."""
+    if asked is None:
+        return min(CONTEXT, longest or CONTEXT)
+    if asked < 2 or asked > (longest or asked):
+        raise ArgumentError(f"context: expected 2 to {longest or 'more'} tokens for this model, got {asked}")
+    return asked
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise FileError.of(error, "read", path) from error
+    except UnicodeError as error:
+        raise FormatError(f"{quoted(str(path))} is not UTF-8 text: {error}") from None
+
+
+def read_json(path: Path, required: bool = False) -> dict[str, Any]:
+    """The object in a file, which is empty if the file is absent and not `required`."""
+    if not required and not path.exists():
+        return {}
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{quoted(str(path))} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"{quoted(str(path))}: expected a JSON object, got a {type(value).__name__}")
+    return value

@@ -1,0 +1,140 @@
+"""A loaded language model: checks requests, and hands them to the scheduler's thread."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import engine_io as eio
+from engine_io.errors import ArgumentError, MissingPackageError
+from engine_io.llm.cache import CACHES
+from engine_io.llm.decoder import Decoder
+from engine_io.llm.folder import CHUNK, SLOTS, Settings, choose_context, find_engine
+from engine_io.llm.generation import Generation
+from engine_io.llm.parameters import ParameterError, Sampling, items, token_ids, whole
+from engine_io.llm.request import Request
+from engine_io.llm.scheduler import Scheduler, Stats
+from engine_io.llm.slots import Slots
+
+if TYPE_CHECKING:
+    from engine_io.llm.tokenizer import Tokenizer
+
+GREEDY = Sampling()
+
+
+def load_llm(
+    folder: str | os.PathLike[str],
+    *,
+    slots: int | None = None,
+    context: int | None = None,
+    queue: int = 256,
+    chunk: int = CHUNK,
+    reuse: bool = True,
+    backend: str | None = None,
+    **engine_options: Any,
+) -> LLM:
+    """Load a folder that holds a decoder, its tokenizer and its config, and allocate the whole cache.
+
+    `slots` requests run at once (8, or fewer if a plan's batch is smaller), each of up to `context` tokens, prompt and
+    answer together; `queue` more may wait. Prompts are read `chunk` tokens a step, starting from the longest prefix
+    in the cache unless `reuse` is off. `backend` and the remaining options are those of `load_engine`.
+    """
+    try:
+        from engine_io.llm.profiles import decoder_profiles
+        from engine_io.llm.tokenizer import Tokenizer
+    except ModuleNotFoundError as error:
+        raise MissingPackageError.of(error.name, "llm") from error
+    for name, value, least in ("slots", slots, 1), ("context", context, 2), ("queue", queue, 0), ("chunk", chunk, 1):
+        if value is not None:
+            whole(name, value, least)
+    folder = Path(folder)
+    settings = Settings.read(folder)
+    path = find_engine(folder, backend)
+    if path.suffix == ".onnx" and str(backend).lower() == "tensorrt" and "max_shapes" not in engine_options:
+        engine_options |= decoder_profiles(path, slots or SLOTS, choose_context(context, settings.longest), chunk)
+    engine_options["check_dims"] = False  # exporters give one name to the mask's length and to a shared buffer's
+    with ExitStack() as on_failure:
+        engine = eio.load_engine(path, backend=backend, **engine_options)
+        decoder = Decoder(on_failure.enter_context(engine), settings)
+        slots = slots or min(SLOTS, decoder.most_rows or SLOTS)
+        if slots > (decoder.most_rows or slots):
+            raise ArgumentError(
+                f"slots: this engine's batch is at most {decoder.most_rows}, got {slots}; ask for fewer, or rebuild it"
+            )
+        context = choose_context(context or (decoder.longest if decoder.kind == "fixed" else None), decoder.longest)
+        tokenizer, chunk = Tokenizer(folder, context), min(chunk, decoder.most_tokens or chunk)
+        llm = LLM(decoder, tokenizer, {*settings.eos, *tokenizer.eos}, Slots(slots, reuse), context, queue, chunk)
+        on_failure.pop_all()
+    return llm
+
+
+class LLM:
+    """Made by `load_llm`, and safe to share between threads. Leaving its `with` block closes it."""
+
+    def __init__(
+        self, decoder: Decoder, tokenizer: Tokenizer, eos: set[int], slots: Slots, context: int, queue: int, chunk: int
+    ) -> None:
+        self.engine, self.cache_kind, self.tokenizer = decoder.engine, decoder.kind, tokenizer
+        self.slots, self.context = len(slots.held), context
+        cache = CACHES[decoder.kind](decoder, self.slots, context)
+        self.vocab_size, self.cache_bytes = cache.check(), cache.memory.nbytes
+        self.eos = {token for token in eos if token < self.vocab_size}
+        self._scheduler = scheduler = Scheduler(cache, slots, queue, chunk)
+
+        def work() -> None:
+            with decoder.engine:
+                scheduler.run()
+            atexit.unregister(abandon)
+
+        def abandon() -> None:  # the interpreter must not be torn down under a running engine
+            scheduler.stop(drain=False)
+            thread.join()
+
+        self._thread = thread = threading.Thread(target=work, name="engine_io.llm", daemon=True)
+        atexit.register(abandon)
+        weakref.finalize(self, scheduler.stop, drain=True)
+        thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        """Whether it takes requests."""
+        return self._scheduler.accepting
+
+    def submit(self, prompt: str | Sequence[int], sampling: Sampling = GREEDY) -> Generation:
+        """Start a request without waiting for it. Raises `ParameterError` or `QueueFullError`, and harms no other."""
+        ids = [*items("prompt", self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, most=2**31)]
+        if not ids:
+            raise ParameterError("prompt", "expected at least one token, got none")
+        limit = len(ids) + (sampling.max_tokens or max(sampling.min_tokens, self.context - len(ids), 1))
+        if limit > self.context:
+            raise ParameterError(
+                "prompt" if len(ids) >= self.context else "max_tokens",
+                f"{len(ids)} prompt tokens and {limit - len(ids)} new ones exceed the context of {self.context}; "
+                "shorten the prompt, ask for fewer tokens, or load with a larger --context",
+            )
+        sampling.check_vocabulary(self.vocab_size)
+        generation = Generation(token_ids("prompt", ids, self.vocab_size, most=self.context))
+        self._scheduler.add(Request(generation, sampling, limit, self.tokenizer, self.eos))
+        return generation
+
+    def stats(self) -> Stats:
+        return self._scheduler.stats()
+
+    def close(self, drain: bool = True, timeout: float | None = None) -> None:
+        """Refuse new requests, and wait for accepted ones: cancelling them after `timeout`, or without `drain`."""
+        self._scheduler.stop(drain)
+        self._thread.join(timeout)
+        self._scheduler.stop(drain=False)
+        self._thread.join()
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.close(drain=kind is None)

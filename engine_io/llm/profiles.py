@@ -1,0 +1,45 @@
+"""The ranges of shapes that TensorRT needs in order to build a decoder, which has too many inputs to type them."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx
+
+import engine_io as eio
+from engine_io.errors import LoadError, quoted
+from engine_io.llm.folder import CHUNK, SLOTS, Settings, choose_context, find_engine
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def decoder_profiles(model: Path, slots: int, context: int, chunk: int) -> dict[str, list[Shapes]]:
+    """`build_engine`'s keywords for two profiles: a token for each of up to `slots` rows, and a chunk of one prompt."""
+    try:
+        inputs = onnx.load(model, load_external_data=False).graph.input
+    except Exception as error:  # protobuf's, or the file system's
+        raise LoadError(f"cannot read {quoted(str(model))} as ONNX: {error}") from error
+
+    def shapes(rows: int, tokens: int, past: int) -> Shapes:
+        free = {"input_ids": (rows, tokens), "position_ids": (rows, tokens), "attention_mask": (rows, past + tokens)}
+        return {
+            value.name: tuple(
+                axis.dim_value or extent
+                for axis, extent in zip(
+                    value.type.tensor_type.shape.dim, free.get(value.name, (rows, 1, past, 1)), strict=False
+                )
+            )
+            for value in inputs
+        }
+
+    return {"min_shapes": [shapes(1, 1, 0)] * 2, "max_shapes": [shapes(slots, 1, context), shapes(1, chunk, context)]}
+
+
+def build_plan(folder: str | os.PathLike[str], slots: int = SLOTS, chunk: int = CHUNK) -> Path:
+    """Build a folder's ONNX decoder into its model.plan, which `load_llm` prefers from then on."""
+    folder = Path(folder)
+    context = choose_context(None, Settings.read(folder).longest)
+    model, plan = find_engine(folder, "onnxruntime"), folder / "model.plan"
+    eio.build_engine(model, plan, **decoder_profiles(model, slots, context, chunk))
+    return plan

@@ -1,0 +1,41 @@
+"""Which tokens each row of the cache holds, and which row a new prompt should take. Knows no tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from itertools import compress, count
+from operator import ne
+
+WORTH_KEEPING = 64  # tokens; fewer than these cost about one step to compute again
+
+
+class Slots:
+    """`held[slot]` outlives its request, so that a later prompt can start from it."""
+
+    def __init__(self, size: int, reuse: bool) -> None:
+        self.held: list[list[int]] = [[] for _ in range(size)]
+        self._reuse = reuse
+        self._taken_at = [0] * size
+        self._clock = count(1)
+
+    def take(self, prompt: list[int], busy: Collection[int]) -> tuple[int, int]:
+        """A free slot, which now counts as holding a prefix of `prompt`, and the slot where that prefix lies."""
+        start = prompt[:-1] if self._reuse else []  # the last token is always run, for its logits
+        shared = [common_length(start, held) for held in self.held]
+
+        def cost(slot: int) -> tuple[int, ...]:
+            # Spare other chats' histories, the latest most of all; then keep the batch's span of rows short.
+            loses_history = self._reuse and len(self.held[slot]) - shared[slot] > max(WORTH_KEEPING, shared[slot])
+            continues = shared[slot] == max(shared) > WORTH_KEEPING
+            span = max([slot, *busy]) - min([slot, *busy])
+            return loses_history * self._taken_at[slot], not continues, span, len(self.held[slot]) - 2 * shared[slot]
+
+        slot = min((slot for slot in range(len(shared)) if slot not in busy), key=cost)
+        source = slot if shared[slot] == max(shared) else shared.index(max(shared))
+        self.held[slot] = prompt[: shared[source]]
+        self._taken_at[slot] = next(self._clock)
+        return slot, source
+
+
+def common_length(a: list[int], b: list[int]) -> int:
+    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
