@@ -4,6 +4,7 @@ Tests get them from the fixtures in `plugin.py`. Another process gets them from 
 with `python -m tests.doubles`.
 """
 
+from tests.doubles.cuda import strided_kernel  # noqa: F401  (registers the kernel that engine_io ships)
 from tests.doubles.cuda.kernels import Launch, register_kernel
 from tests.doubles.cuda.shim import simulator
 

@@ -134,6 +134,8 @@ class Simulator:
         """How many queries of unfinished work answer "not ready" before the work is done, as it would be in time."""
         self.memory.capacity = 8 * 2**30
         self.memory.reuse_addresses = False
+        self.idle = frozenset()
+        """Calls that succeed at once and do nothing, for timing the Python above them."""
         self.sticky = 0
         self.faults = []
         self.excused = set()
@@ -203,6 +205,8 @@ class Simulator:
 
     def dispatch(self, entry, *args):
         """Make one driver call and return its status. Nothing may raise into C."""
+        if entry.name in self.idle:
+            return 0
         if self.initialized_in not in (None, os.getpid()):
             return status.NOT_INITIALIZED
         with self.lock:

@@ -28,15 +28,8 @@ class RealTensorRT:
         if set(options) - _ONLY_DESCRIBE:
             pytest.skip(f"needs the stand-in for {sorted(options)}")
         model = as_model(model)
-        requests = [
-            {
-                bound: {name: shapes[position] for name, shapes in profile.items()}
-                for position, bound in enumerate(("min_shapes", "opt_shapes", "max_shapes"))
-            }
-            for profile in profiles or [default_profile(Graph(model))]
-        ]
         try:
-            return build_engine(model.SerializeToString(), profiles=requests)
+            return build_engine(model.SerializeToString(), profiles=profiles or [default_profile(Graph(model))])
         except EngineError as error:
             pytest.skip(f"this TensorRT does not build the test's model: {error}")
 
