@@ -12,6 +12,23 @@ from tests.doubles.tensorrt.values import Dims
 _SPELLING = {"FLOAT": "FP32", "HALF": "FP16"}
 
 
+class IRuntimeCache:
+    pass
+
+
+class IRuntimeConfig:
+    _strategy = None
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
+
+    def create_runtime_cache(self):
+        return self._trt.module.IRuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        return isinstance(cache, self._trt.module.IRuntimeCache)
+
+
 class ICudaEngine:
     _weights = None
 
@@ -147,10 +164,16 @@ class ICudaEngine:
     def get_aliased_input_tensor(self, name):
         return self._plan["aliases"].get(name)
 
+    @api()
+    def create_runtime_config(self):
+        return self._trt.module.IRuntimeConfig()
+
     @api(failure=None)
     def create_execution_context(self, strategy=None):
         module = self._trt.module
         strategies = module.ExecutionContextAllocationStrategy
+        if isinstance(strategy, getattr(module, "IRuntimeConfig", ())):
+            strategy = strategy._strategy
         if not isinstance(strategy, strategies | None):
             raise TypeError("create_execution_context(): incompatible function arguments")
         require_context(self._gpu, self._device)

@@ -23,12 +23,21 @@ _ADDED_SINCE_10_0 = {
     "device_memory_size_v2",
     "get_device_memory_size_for_profile_v2",
     "get_aliased_input_tensor",
+    "create_runtime_config",
+    "IRuntimeConfig",
     "FP4",
     "E8M0",
 }
 _GONE_IN_11 = {"device_memory_size", "get_device_memory_size_for_profile", "FP16"}
-_RTX_ONLY = {"is_stream_capturable"}
-_RUNTIME = (runtime.Runtime, runtime.IPluginRegistry, engine.ICudaEngine, context.IExecutionContext)
+_RTX_ONLY = {"is_stream_capturable", "IRuntimeCache", "create_runtime_cache", "set_runtime_cache"}
+_RUNTIME = (
+    runtime.Runtime,
+    runtime.IPluginRegistry,
+    engine.ICudaEngine,
+    engine.IRuntimeConfig,
+    engine.IRuntimeCache,
+    context.IExecutionContext,
+)
 _BUILDER = (
     builder.Builder,
     builder.INetworkDefinition,
@@ -52,6 +61,7 @@ class Flavour:
         self._add_values()
         self._add_interfaces()
         self._add_classes(_RUNTIME)
+        self.module.get_plugin_registry = lambda: self.module.IPluginRegistry()
         if flavour not in ("lean", "dispatch"):
             self._add_builder()
 
@@ -60,7 +70,7 @@ class Flavour:
         setattr(self.module, name, base(name, kept))
 
     def _add_classes(self, classes):
-        for cls in classes:
+        for cls in (cls for cls in classes if cls.__name__ not in self._absent):
             absent = self._absent | {"__dict__", "__weakref__"}
             members = {name: member for name, member in vars(cls).items() if name not in absent}
             setattr(self.module, cls.__name__, type(cls.__name__, (), members | {"_trt": self}))
@@ -97,7 +107,6 @@ class Flavour:
         self._add_enum("BuilderFlag", {"FP16": 0, "TF32": 6})
         self._add_enum("MemoryPoolType", {"WORKSPACE": 0})
         self.module.init_libnvinfer_plugins = lambda logger, namespace: self.plugins.add("standard") or True
-        self.module.get_plugin_registry = lambda: self.module.IPluginRegistry()
 
     def register(self, logger):
         if not isinstance(logger, self.module.ILogger):
