@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from engine_io.errors import ShapeError
+from engine_io.memory.address import Array
 from engine_io.ops.copy import clone, copy_all, writable
 from engine_io.ops.create import resolve_type, uninitialised
+from engine_io.ops.pieces import paired_views
 from engine_io.ops.transfer import queued
 from engine_io.ops.values import as_bytes, from_values, python_values
+from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
 from engine_io.types.layout import Layout
@@ -32,7 +37,7 @@ def empty(
     dtype, location, layout = resolve_type(dtype, location, layout)
     tensor = uninitialised(shape, dtype, location, device, layout)
     if layout and layout.padded:
-        fill(as_bytes(tensor), 0)
+        zero(tensor)
     return tensor
 
 
@@ -45,27 +50,52 @@ def full(
     device: int = 0,
 ) -> Tensor:
     """`empty`, filled with `value`."""
-    tensor = empty(shape, dtype, location, layout, device)
+    dtype, location, layout = resolve_type(dtype, location, layout)
+    tensor = uninitialised(shape, dtype, location, device, layout)
     fill(tensor, value)
     return tensor
 
 
 def fill(target: Any, value: Any, stream: Any = None) -> None:
-    """Set every element to a number, which a float type may round and any other must hold. Waits as `copy` does."""
+    """Set every element to a number, which a float type may round and any other must hold, and any padding to zeros.
+
+    Waits as `copy` does.
+    """
     tensor = writable(target)
     number = python_values(value, tensor.dtype)
     if number.ndim:
         raise ShapeError(f"fill takes one number, got shape {number.shape}; copy an array with engine_io.copy")
+    if tensor.size == prod(tensor.logical_shape):
+        _spread(tensor, number, stream)
+    elif tensor.dtype.packed:  # padding can begin inside a byte, so the pattern is made with a byte for each value
+        unpacked = uninitialised(tensor.shape, DType.UINT8)
+        unpacked._declared = tensor._declared
+        fill(unpacked, number.view(np.uint8))
+        copy_all([(tensor, from_values(unpacked.numpy().view(number.dtype)))], stream)
+    else:
+        zero(tensor, stream)
+        for piece, _ in paired_views(tensor, tensor):
+            _spread(piece, number, stream)
+
+
+def zero(tensor: Tensor, stream: Any = None) -> None:
+    """Clear every bit of a writable tensor, its padding too."""
+    _spread(tensor, np.zeros((), tensor.dtype.numpy), stream)
+
+
+def _spread(tensor: Tensor, number: Array, stream: Any) -> None:
     if not tensor.size:
         return
-    element = from_values(number)
     if tensor.dtype.packed:
-        tensor, element = as_bytes(tensor), as_bytes(from_values(np.full(2, number)))[0]
-    pattern = set(as_bytes(element).numpy().tolist())
-    if tensor.location is GPU and tensor.contiguous and len(pattern) == 1:
-        with queued([tensor], stream) as work:
-            work.stream.memset(tensor.ptr, pattern.pop(), tensor.nbytes)
+        tensor, number = as_bytes(tensor), np.asarray(number.view(np.uint8) % 16 * 0x11, np.uint8)
+    pattern = set(number.tobytes())
+    if tensor.contiguous and len(pattern) == 1:
+        if tensor.location is GPU:
+            with queued([tensor], stream) as work:
+                work.stream.memset(tensor.ptr, pattern.pop(), tensor.nbytes)
+        else:
+            settle(tensor)
+            ctypes.memset(tensor.ptr, pattern.pop(), tensor.nbytes)
         return
-    if tensor.location is GPU:
-        element = clone(element, GPU, tensor.device, stream)
+    element = clone(number, GPU, tensor.device, stream) if tensor.location is GPU else from_values(number)
     copy_all([(tensor, element.broadcast_to(tensor.shape))], stream)

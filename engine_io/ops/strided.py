@@ -1,31 +1,70 @@
-"""The one primitive behind strided copies, fills and layout changes: a copy between two views of one shape."""
+"""The one primitive behind strided copies, fills and layout changes: a copy between two views of one shape.
+
+The views have one dtype, of a byte or more. What the bytes mean does not matter, so they move in the widest words.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import lru_cache, partial
+from itertools import product
+from math import gcd, prod
+
 import numpy as np
 
+from engine_io.memory.address import array_at
+from engine_io.memory.kernel import launch
 from engine_io.memory.stream import Stream
-from engine_io.ops.create import uninitialised, window
+from engine_io.ops import tiling
+from engine_io.ops.transpose import WORDS, transpose
+from engine_io.ops.walk import Axis, simplify
+from engine_io.tensor.ordering import overlap
 from engine_io.tensor.tensor import Tensor
-from engine_io.types.dtype import DType
-from engine_io.types.location import CPU_PINNED
+from engine_io.types.sizes import Shape
+
+_SMALL = 2**14  # NumPy moves this many words in the time that a call to anything quicker takes
+_SHORT = 8  # an inner loop of NumPy's that is no longer than this costs more to start than to run
 
 
 def copy_on_host(dst: Tensor, src: Tensor) -> None:
-    """Copy between host views of one shape and one dtype of a byte or more. They may overlap."""
-    np.copyto(dst.numpy(), src.numpy())
+    """Copy between host views, which may overlap."""
+    if (dst._dense and src._dense) or prod(dst.shape) < _SMALL or overlap(dst, src):
+        dst.numpy()[...] = src.numpy()
+    else:
+        _host_method(dst.shape, dst.strides, src.strides, dst.dtype.bits >> 3)(dst.ptr, src.ptr)
 
 
 def copy_on_device(dst: Tensor, src: Tensor, stream: Stream) -> None:
-    """Queue a copy between non-empty views of one shape and one dtype of a byte or more, which do not overlap."""
-    mirrors = []
-    for tensor in (dst, src):
-        low, high = tensor.span
-        span = uninitialised((high - low,), DType.UINT8, CPU_PINNED, tensor.device)
-        stream.download(span.ptr, low, high - low)
-        start = window(span, tensor.ptr - low, (), tensor.dtype)
-        mirrors.append((span, Tensor(CPU_PINNED, tensor.dtype, tensor.shape, start.ptr, tensor.strides, owner=span)))
-    stream.synchronize()
-    copy_on_host(mirrors[0][1], mirrors[1][1])
-    stream.upload(dst.span[0], mirrors[0][0].ptr, mirrors[0][0].nbytes)
-    stream.synchronize()
+    """Queue a copy between non-empty views on the stream's device, which do not overlap."""
+    alignment = gcd(tiling.WIDEST_WORD, dst.ptr, src.ptr)
+    blocks, argument = tiling.tile(dst.shape, dst.strides, src.strides, dst.dtype.bits >> 3, alignment)
+    argument = tiling.POINTERS.pack(dst.ptr, src.ptr) + argument
+    launch(tiling.source(), tiling.NAME, (blocks, 1, 1), (tiling.THREADS, 1, 1), argument, stream)
+
+
+@lru_cache(maxsize=1024)
+def _host_method(shape: Shape, dst_strides: Shape, src_strides: Shape, itemsize: int) -> Callable[[int, int], None]:
+    """The quickest way to make a copy, as a function of its two addresses."""
+    run, axes = simplify(shape, dst_strides, src_strides, itemsize)
+    if run in WORDS and len(axes) > 1:
+        (rows, *row_strides), (columns, *column_strides), *outer = axes
+        if row_strides == [run, columns * run] and column_strides == [rows * run, run]:
+            count = outer.pop(0).extent if outer and outer[0].dst == outer[0].src == rows * columns * run else 1
+            if count * rows * columns >= _SMALL:
+                return partial(_repeat, partial(transpose, count=count, rows=rows, columns=columns, word=run), outer)
+    if run > 2**30:  # wider than a NumPy element can be
+        run, axes = itemsize, [Axis(run // itemsize, itemsize, itemsize), *axes]
+    if len(axes) > 1 and axes[0].extent <= _SHORT and prod(axis.extent for axis in axes[1:]) >= _SMALL // _SHORT:
+        return partial(_repeat, partial(_copy_words, run, axes[1:]), axes[:1])
+    return partial(_copy_words, run, axes)
+
+
+def _repeat(step: Callable[[int, int], None], axes: list[Axis], dst: int, src: int) -> None:
+    for offsets in product(*([(at * axis.dst, at * axis.src) for at in range(axis.extent)] for axis in axes)):
+        step(dst + sum(offset for offset, _ in offsets), src + sum(offset for _, offset in offsets))
+
+
+def _copy_words(run: int, axes: list[Axis], dst: int, src: int) -> None:
+    word = WORDS[run].numpy if run in WORDS else np.dtype((np.void, run))
+    shape, dst_strides, src_strides = zip(*reversed(axes), strict=True) if axes else ((), (), ())
+    array_at(dst, shape, word, dst_strides, None, False)[...] = array_at(src, shape, word, src_strides, None, False)

@@ -78,8 +78,10 @@ def python_values(values: Any, dtype: DType | None = None, cast: bool = False) -
     if dtype is None:
         return array
     result = convert(array, dtype)
-    if not cast and dtype.kind not in ("float", "complex") and (changed := result.astype(array.dtype) != array).any():
-        raise DTypeError(f"{dtype} cannot hold the value {array[changed].flat[0]}")
+    if not cast and dtype.kind not in ("float", "complex") and result is not array:
+        changed = convert(result, DTYPES[array.dtype]) != array
+        if changed.any():
+            raise DTypeError(f"{dtype} cannot hold the value {array[changed].flat[0]}")
     return result
 
 

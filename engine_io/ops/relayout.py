@@ -1,0 +1,83 @@
+"""Changing a tensor's layout."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+from engine_io.errors import DTypeError, ShapeError
+from engine_io.ops.copy import clone, copy, copy_all, to, writable
+from engine_io.ops.create import uninitialised
+from engine_io.ops.fill import zero
+from engine_io.ops.pieces import paired_views, pieces
+from engine_io.ops.values import readable
+from engine_io.tensor.ordering import overlap
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.dtype import DType
+from engine_io.types.layout import NCHW, Layout
+from engine_io.types.location import CPU_PINNED, GPU
+from engine_io.types.sizes import Shape, is_dense, measure
+
+
+def relayout(
+    source: Any, layout: Layout | str, always_copy: bool = False, out: Any = None, stream: Any = None
+) -> Tensor:
+    """The values of `source`, contiguous in `layout`, with zeros for padding. A source that declares none is NCHW.
+
+    The result shares the source's memory if the bytes would be the same, unless `always_copy`. Otherwise it is new
+    memory where the source is, or `out`, which may be anywhere and have any strides. Waits as `copy` does.
+    """
+    src, layout = readable(source), Layout.of(layout)
+    own, logical = src._declared or (NCHW, src.shape)
+    if not logical or (0 in logical and len(logical) <= (layout.spatial or 0)):
+        layout = own  # no channel axis, and nothing to arrange
+    if src.dtype.packed and layout is not own:
+        raise DTypeError(f"cannot re-lay {src.dtype}, which packs two values in a byte; unpack it with engine_io.cast")
+    shape, strides, same_bytes = _plan(logical, src.dtype, layout, own, src.shape, src.strides)
+    shared = same_bytes and not always_copy and out is None
+    if out is not None:
+        dst = _checked(writable(out), src.dtype, shape, layout, logical)
+    else:
+        dst = (
+            src._view(shape, strides, 0, True) if shared else uninitialised(shape, src.dtype, src.location, src.device)
+        )
+    dst._declared = layout, logical
+    if not shared and 0 not in logical:
+        (copy if src.dtype.packed else _move)(dst, src, stream)
+    return dst
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    logical: Shape, dtype: DType, layout: Layout, own: Layout, own_shape: Shape, own_strides: Shape
+) -> tuple[Shape, Shape, bool]:
+    """The result's shape and strides, and whether the source holds its bytes already."""
+    shape, strides, size = measure(layout.memory_shape(logical, dtype))
+    if size != prod(logical) and not (size == prod(own_shape) and is_dense(own_shape, own_strides)):
+        return shape, strides, False  # whatever lies between the source's elements, it is not padding
+    parts = pieces(logical, layout, strides, own, own_strides) if size else ()
+    return shape, strides, all(p.dst_strides == p.src_strides and p.dst_offset == p.src_offset for p in parts)
+
+
+def _checked(out: Tensor, dtype: DType, shape: Shape, layout: Layout, logical: Shape) -> Tensor:
+    """A view of `out` on which the layout can be declared."""
+    if out.dtype is not dtype:
+        raise DTypeError(f"out= must be {dtype}, as the source is, got {out.dtype}; convert with engine_io.cast")
+    if out.shape != shape or out._declared not in (None, (layout, logical)):
+        given = f"{out.layout} {out.logical_shape}" if out.layout else f"shape {out.shape}"
+        raise ShapeError(f"out= must hold {logical} in layout {layout}, which takes shape {shape}, got {given}")
+    return out._view(shape, out.strides, 0, out._dense)
+
+
+def _move(dst: Tensor, src: Tensor, stream: Any) -> None:
+    """The source crosses the bus as it is, and is rearranged beside the target."""
+    if dst.location is GPU:
+        src = to(src, GPU, dst.device, stream)
+    elif src.location is GPU:
+        src = to(src, CPU_PINNED, src.device, stream)
+    if overlap(dst, src):
+        src = clone(src, stream=stream)
+    if prod(dst.shape) != prod(src.logical_shape):
+        zero(dst, stream)
+    copy_all(paired_views(dst, src), stream)

@@ -1,0 +1,61 @@
+"""Cutting a strided copy into the tiles of the kernel in strided.cu, whose constants and structs are mirrored here."""
+
+from __future__ import annotations
+
+from functools import cache, lru_cache
+from importlib.resources import files
+from math import gcd, prod
+from struct import Struct
+
+from engine_io.ops.walk import Axis, simplify
+from engine_io.types.sizes import Shape
+
+NAME = "strided_copy"
+THREADS, TILE_BYTES, MOST_WORDS, MOST_AXES = 256, 16384, 4096, 33
+WIDEST_WORD = 16
+POINTERS, SIZES, AXIS = Struct("=QQ"), Struct("=II"), Struct("=3q4I")
+"""The kernel's argument: these two, and then `MOST_AXES` of the third."""
+
+
+@cache
+def source() -> str:
+    return files("engine_io.ops").joinpath("strided.cu").read_text("utf-8")
+
+
+@lru_cache(maxsize=1024)
+def tile(shape: Shape, dst_strides: Shape, src_strides: Shape, itemsize: int, alignment: int) -> tuple[int, bytes]:
+    """How many blocks a copy takes, and its argument after the pointers, both of which `alignment` divides."""
+    run, axes = simplify(shape, dst_strides, src_strides, itemsize)
+    word = gcd(alignment, run, *(axis.dst for axis in axes), *(axis.src for axis in axes))
+    axes = _tiled_first([Axis(run // word, word, word), *axes] if run > word else axes)
+    reading = sorted(range(3), key=lambda at: _source_pace(axes[at]))
+    bits = _share_bits(axes, reading, min(MOST_WORDS, TILE_BYTES // word).bit_length() - 1)
+    tiles = [-(-axis.extent >> spanned) for axis, spanned in zip(axes, bits, strict=True)]
+    packed = b""
+    for at, (extent, dst, src) in enumerate(axes):
+        src_shift = sum(bits[before] for before in reading[: reading.index(at)]) if at < 3 else 0
+        packed += AXIS.pack(extent, dst // word, src // word, tiles[at], bits[at], sum(bits[:at]), src_shift)
+    return prod(tiles), SIZES.pack(word, len(axes)) + packed.ljust(MOST_AXES * AXIS.size, b"\0")
+
+
+def _source_pace(axis: Axis) -> float:
+    return abs(axis.src) or float("inf")  # along a repeated axis there is nothing to read
+
+
+def _tiled_first(axes: list[Axis]) -> list[Axis]:
+    """At least three axes, of which the first three hold the fastest of each side, still in the target's order."""
+    axes = axes + [Axis(1, 0, 0)] * (3 - len(axes))
+    reading = sorted(range(len(axes)), key=lambda at: _source_pace(axes[at]))
+    tiled = list(dict.fromkeys([0, reading[0], 1, reading[1], 2]))[:3]
+    return [axes[at] for at in sorted(range(len(axes)), key=lambda at: at not in tiled)]
+
+
+def _share_bits(axes: list[Axis], reading: list[int], budget: int) -> list[int]:
+    """Double a tile `budget` times, by turns along the target's and the source's fastest axis that has more to give."""
+    bits = [0] * len(axes)
+    for turn in range(budget):
+        for at in reading if turn % 2 else range(3):
+            if 1 << bits[at] < axes[at].extent:
+                bits[at] += 1
+                break
+    return bits
