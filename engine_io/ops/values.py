@@ -66,12 +66,13 @@ def python_values(values: Any, dtype: DType | None = None, cast: bool = False) -
     """
     try:
         array = np.asarray(values)
-        if dtype is not None and dtype.kind == "int" and array.dtype.kind == "f":
+        if array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
             exact = np.asarray(values, object)  # NumPy makes floats of [1, 2**63], and of [1.0, 2**53 + 1]
-            array = exact if (exact != array).any() else array
+            whole = dtype.kind == "int" if dtype else all(isinstance(value, int) for value in exact.flat)
+            array = exact if whole else array
     except ValueError:
         raise ShapeError("the nested lists differ in length, or are nested too deep; pad them to one shape") from None
-    if array.dtype == object and all(isinstance(value, int | float) for value in array.flat):
+    if array.dtype == object and array.size and all(isinstance(value, int | float) for value in array.flat):
         array = _from_huge(array, dtype)
     if array.dtype not in DTYPES:
         raise DTypeError(f"expected numbers, got {quoted(values)}")
@@ -88,7 +89,8 @@ def python_values(values: Any, dtype: DType | None = None, cast: bool = False) -
 def _from_huge(array: Array, dtype: DType | None) -> Array:
     """Python numbers of which some are beyond int64."""
     exact = dtype is None or dtype.kind not in ("float", "complex")
-    target = DType.FP64 if not exact else DType.UINT64 if dtype is DType.UINT64 else DType.INT64
+    unsigned = dtype in (None, DType.UINT64) and array.min() >= 0 and array.max() >= 2**63
+    target = DType.FP64 if not exact else DType.UINT64 if unsigned else DType.INT64
     try:
         if not exact or all(value % 1 == 0 and target.bounds[0] <= value <= target.bounds[1] for value in array.flat):
             return array.astype(target.numpy)

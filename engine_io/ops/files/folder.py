@@ -1,0 +1,70 @@
+"""A folder of .npy files, each named `<name>.npy` or, as FasterTransformer has it, `<LOCATION>-<name>.npy`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from engine_io.errors import EngineIOError, FormatError, listed, naming
+from engine_io.ops.files import npy
+from engine_io.ops.files.atomic import atomic_folder
+from engine_io.ops.files.contents import check_count, contents
+from engine_io.ops.files.names import LISTING, parse_listing, replacement, unique
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.location import Location
+
+holds = npy.holds
+
+_PREFIX = re.compile(f"^({'|'.join(Location.__members__)})-")
+_PORTABLE = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))\w[\w.-]{0,199}", re.ASCII | re.IGNORECASE)
+
+
+def load(path: Path) -> dict[str, Tensor]:
+    files = sorted(filter(_is_array, path.iterdir()), key=_natural_order)
+    check_count(len(files))
+    if not files and (others := sorted(file.name for file in path.iterdir())):
+        raise FormatError(f"the folder holds no .npy files, only {listed(others, 8)}")
+    names = parse_listing((path / LISTING).read_bytes()) if (path / LISTING).exists() else {}
+    stems = [_PREFIX.sub("", file.stem) for file in files]
+    return unique((names.get(stem, stem), _read(file)) for stem, file in zip(stems, files, strict=True))
+
+
+def save(path: Path, tensors: Mapping[str, Tensor], prefixed: bool = False) -> None:
+    if path.exists():
+        _check_replaceable(path)
+    names, taken = {}, set()
+    with atomic_folder(path) as folder:
+        for position, (name, tensor) in enumerate(tensors.items()):
+            stem = name
+            if not _PORTABLE.fullmatch(name) or _PREFIX.match(name) or name.lower() in taken:
+                names[stem := replacement(name, position)] = name
+            taken.add(stem.lower())  # some file systems ignore case
+            with open(folder / (f"{tensor.location}-{stem}.npy" if prefixed else f"{stem}.npy"), "xb") as file:
+                npy.write(file, tensor)
+        if names:
+            (folder / LISTING).write_text(json.dumps(names, indent=2), "ascii")
+
+
+def _is_array(file: Path) -> bool:
+    return file.suffix.lower() == ".npy" and not file.name.startswith(".") and file.is_file()
+
+
+def _natural_order(file: Path) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", _PREFIX.sub("", file.stem))]
+
+
+def _read(file: Path) -> Tensor:
+    try:
+        return npy.parse(contents(file))
+    except EngineIOError as error:
+        raise naming(error, "file", file.name) from None
+
+
+def _check_replaceable(path: Path) -> None:
+    """Saving replaces the whole folder, so it must be no more than an earlier save."""
+    if others := sorted(file.name for file in path.iterdir() if not _is_array(file) and file.name != LISTING):
+        raise FormatError(f"saving would replace the folder, which also holds {listed(others, 8)}; name a new one")
+    if path.samefile("."):
+        raise FormatError("saving would replace the working directory; name a folder inside it")

@@ -1,0 +1,140 @@
+"""Choosing a file's format, and what loading and saving do whatever it is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from engine_io.errors import (
+    ArgumentError,
+    DTypeError,
+    EngineIOError,
+    FileError,
+    FormatError,
+    ShapeError,
+    naming,
+    quoted,
+)
+from engine_io.ops.copy import to
+from engine_io.ops.create import window
+from engine_io.ops.files import folder, json, npy, npz, safetensors
+from engine_io.ops.files.contents import check_count, contents
+from engine_io.ops.values import readable
+from engine_io.tensor.adopt import from_array
+from engine_io.tensor.map import TensorMap
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.dtype import DType
+from engine_io.types.layout import NCHW, Layout
+from engine_io.types.location import CPU, Location
+from engine_io.types.sizes import Shape, ShapeLike, integers, measure
+
+FORMATS = {".safetensors": safetensors, ".npz": npz, ".npy": npy, ".json": json, "": folder}
+"""By suffix. Each module has `load(path)`, `save(path, tensors)` and `holds(tensor)`."""
+
+
+def load_tensors(
+    path: str | os.PathLike[str],
+    location: Location | str = CPU,
+    device: int = 0,
+    names: Iterable[str] | None = None,
+    dtypes: Mapping[str, Any] | None = None,
+) -> TensorMap:
+    """The tensors of a .safetensors, .npz, .npy or .json file, or of a folder of .npy files: all, or those in `names`.
+
+    They are the caller's to change; the file never is. A large file is mapped, and read only where it is used.
+    JSON has no types, so `dtypes` may give them by name; otherwise its numbers load as BOOL, INT64 or FP64.
+    """
+    path = _path(path)
+    with _doing("read", path):
+        path.stat()
+        kind = _format_of(path)
+        tensors = TensorMap(json.load(path, dtypes) if kind is json else kind.load(path))
+        if names is not None:
+            tensors = TensorMap({name: tensors[name] for name in ([names] if isinstance(names, str) else names)})
+    return to(tensors, location, device)
+
+
+def load_raw(path: str | os.PathLike[str], dtype: Any, shape: ShapeLike, layout: Layout | str | None = None) -> Tensor:
+    """A file of bare bytes, such as trtexec's inputs, as a CPU tensor. One extent of the logical `shape` may be -1."""
+    path, dtype, arrangement = _path(path), DType.of(dtype), Layout.of(layout or NCHW)
+    given = integers(shape, "a shape")
+
+    def sized(free: int) -> tuple[Shape, Shape, int]:
+        logical = tuple(free if extent == -1 else extent for extent in given)
+        memory, _, count = measure(arrangement.memory_shape(logical, dtype))
+        return logical, memory, count
+
+    with _doing("read", path):
+        if given.count(-1) > 1:
+            raise ShapeError(f"a raw file has no shape, and its size settles only one -1 in {given}; give the others")
+        file = contents(path)
+        logical, memory, count = sized(file.size * 8 // (sized(1)[2] * dtype.bits or 1))
+        if dtype.nbytes(count) != file.size:
+            needed = f"a multiple of {dtype.nbytes(sized(1)[2]):,}" if -1 in given else f"{dtype.nbytes(count):,}"
+            raise FormatError(f"{dtype} {given} takes {needed} bytes, and it holds {file.size:,}")
+    return window(from_array(file), 0, memory, dtype).with_layout(layout, logical)
+
+
+def save_tensors(path: str | os.PathLike[str], tensors: Any, location_prefix: bool = False) -> None:
+    """Save a mapping of arrays, wherever they are, or one array, which is named after the file. It is all or nothing.
+
+    The suffix chooses the format, and a path with none is a folder of .npy files. With `location_prefix`, those are
+    named as FasterTransformer names them.
+    """
+    path = _path(path)
+    with _doing("write", path):
+        kind = _format_of(path)
+        given = tensors if isinstance(tensors, Mapping) else {path.stem: tensors}
+        check_count(len(given))
+        checked = TensorMap({name: _storable(name, value, kind) for name, value in given.items() if value is not None})
+        if not location_prefix:
+            kind.save(path, checked)
+        elif kind is folder:
+            folder.save(path, checked, prefixed=True)
+        else:
+            raise ArgumentError("location_prefix= is for a folder, which is a path with no suffix")
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not str(path) or "\0" in str(path):
+        raise ArgumentError(f"expected a path, got {quoted(path)}")
+    return Path(path)
+
+
+def _format_of(path: Path) -> ModuleType:
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if suffix not in FORMATS or (not suffix and path.is_file()):
+        hint = "; raw bytes need a dtype and a shape, so read them with engine_io.load_raw" * (suffix == ".bin")
+        raise FormatError(f"the suffix must be one of {', '.join(filter(None, FORMATS))}, or none for a folder{hint}")
+    return FORMATS[suffix]
+
+
+def _storable(name: str, value: Any, kind: ModuleType) -> Tensor:
+    try:
+        tensor = readable(value)
+        if not kind.holds(tensor):
+            able = [suffix for suffix, other in FORMATS.items() if suffix and other.holds(tensor)]
+            what = f"{tensor.dtype} {tensor.logical_shape}{f' in layout {tensor.layout}' if tensor.layout else ''}"
+            way_out = f"use {' or '.join(able)}" if able else 'relayout it to "NCHW", and use .npz'
+            raise FormatError(f"this format cannot hold {what}; {way_out}")
+    except EngineIOError as error:
+        raise naming(error, "tensor", name) from None
+    return tensor
+
+
+@contextmanager
+def _doing(action: str, path: Path) -> Iterator[None]:
+    """Have every error name the path. Whatever is wrong inside a file is a `FormatError`, unless it is past a limit."""
+    try:
+        yield
+    except FileError:
+        raise
+    except OSError as error:
+        raise FileError.of(error, action, error.filename or path) from None
+    except EngineIOError as error:
+        kind = FormatError if action == "read" and isinstance(error, ShapeError | DTypeError) else type(error)
+        raise kind(f"cannot {action} {quoted(str(path))}: {error}") from None

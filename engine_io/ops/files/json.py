@@ -1,0 +1,84 @@
+"""JSON: an object from names to numbers or nested lists of them. It holds values exactly, and not their width."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine_io.errors import EngineIOError, FormatError, LimitError, ShapeError, naming, quoted
+from engine_io.limits import MAX_NESTING
+from engine_io.ops.files import npy
+from engine_io.ops.files.atomic import atomic_file
+from engine_io.ops.files.contents import bytes_of, check_count
+from engine_io.ops.files.names import unique
+from engine_io.ops.values import from_values, python_values
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.dtype import DType
+
+
+def holds(tensor: Tensor) -> bool:
+    """Lists cannot show the axes that follow an empty one."""
+    return npy.holds(tensor) and tensor.dtype.kind in ("bool", "int", "float") and 0 not in tensor.shape[:-1]
+
+
+def load(path: Path, dtypes: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+    document = parse_json(path.read_bytes())
+    named = document if isinstance(document, dict) else {path.stem: document}
+    check_count(len(named))
+    types = dtypes or {}
+    return {name: _tensor(name, values, types.get(name)) for name, values in named.items() if values is not None}
+
+
+def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    with atomic_file(path) as file:
+        file.write(b"{")
+        for position, (name, tensor) in enumerate(tensors.items()):
+            values = np.frombuffer(bytes_of(tensor), tensor.dtype.numpy).reshape(tensor.shape).tolist()
+            file.write(f"{',' if position else ''}\n  {json.dumps(name)}: {json.dumps(values)}".encode())
+        file.write(b"\n}\n")
+
+
+def parse_json(data: bytes) -> Any:
+    """A document in any of JSON's encodings, with no name twice in one object."""
+    try:
+        return json.loads(data, object_pairs_hook=unique)
+    except RecursionError:
+        raise LimitError(f"it is nested more than {MAX_NESTING} deep") from None
+    except EngineIOError:
+        raise
+    except json.JSONDecodeError as error:
+        near = error.doc[error.pos : error.pos + 20]
+        where = f"at line {error.lineno}, column {error.colno}, {f'before {quoted(near)}' if near else 'the end'}"
+        raise FormatError(f"it is not valid JSON: {error.msg.lower()} {where}") from None
+    except UnicodeDecodeError as error:
+        raise FormatError(f"it is not UTF-8 text, at byte {error.start}; save it as UTF-8") from None
+    except ValueError as error:
+        raise FormatError(f"it is not valid JSON: {error}") from None
+
+
+def _tensor(name: str, values: Any, dtype: Any) -> Tensor:
+    try:
+        _check_numbers(values)
+        return from_values(python_values(values, None if dtype is None else DType.of(dtype)))
+    except EngineIOError as error:
+        raise naming(error, "tensor", name) from None
+
+
+def _check_numbers(values: Any) -> None:
+    """Name what is not a number, before NumPy makes a string of every value that stands beside one."""
+    level = [values]
+    for _ in range(MAX_NESTING):
+        kinds = set(map(type, level))
+        if kinds <= {bool, int, float}:
+            return
+        if odd := kinds - {bool, int, float, list}:
+            found = next(value for value in level if type(value) in odd)
+            raise FormatError(f"expected numbers or nested lists of them, got {quoted(json.dumps(found))[1:-1]}")
+        if kinds != {list} or len(set(map(len, level))) > 1:
+            raise ShapeError("the nested lists differ in length; pad them to one shape")
+        level = [value for row in level for value in row]
+    raise LimitError(f"it is nested more than {MAX_NESTING} deep")

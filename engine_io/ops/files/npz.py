@@ -1,0 +1,95 @@
+"""NumPy's .npz: a zip archive of .npy files."""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from struct import Struct
+from struct import error as struct_error
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
+
+from engine_io.errors import EngineIOError, FormatError, naming, quoted
+from engine_io.limits import MAX_HEADER_BYTES
+from engine_io.memory.address import Array
+from engine_io.memory.pool import HOST_ALIGNMENT
+from engine_io.ops.files import npy
+from engine_io.ops.files.atomic import atomic_file
+from engine_io.ops.files.contents import MAPPED_FROM, check_count, check_size, contents, read_exactly
+from engine_io.ops.files.names import LISTING, parse_listing, replacement, unique
+from engine_io.tensor.tensor import Tensor
+
+holds = npy.holds
+
+_LOCAL_HEADER = Struct("<26xHH")  # it ends with the lengths of the name and of the extra fields, which follow it
+_EXTRA_FIELD = Struct("<HH")
+_PADDING, _ZIP64_BYTES = 0xD935, 20  # the tag of the extra field that zipalign pads with; the size of ZipFile's own
+_MOST_INFLATION = 1032  # deflate's limit
+_UNSAFE = re.compile(r"[\x00\\\ud800-\udfff]|(^|/)\.\.(/|$)|~\d+$|^__MACOSX/|^.{1000}", re.DOTALL)
+
+
+def load(path: Path) -> dict[str, Tensor]:
+    size = path.stat().st_size
+    mapped = contents(path) if size >= MAPPED_FROM else None
+    try:
+        with ZipFile(path) as archive:
+            members = unique((member.filename, member) for member in archive.infolist() if not _is_clutter(member))
+            check_count(len(members))
+            check_size(max(size, sum(member.compress_size for member in members.values())), size)
+            names = {}
+            if listing := members.pop(LISTING, None):
+                with archive.open(listing) as file:
+                    names = parse_listing(file.read(MAX_HEADER_BYTES))
+            stems = (name.removesuffix(".npy") for name in members)
+            tensors = (_read(archive, member, mapped) for member in members.values())
+            return unique(zip((names.get(stem, stem) for stem in stems), tensors, strict=True))
+    except EngineIOError:
+        raise
+    except (BadZipFile, EOFError, OverflowError, RuntimeError, ValueError, struct_error, zlib.error) as error:
+        raise FormatError(f"it is cut short, or is not a .npz file: {quoted(str(error))}") from None
+
+
+def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    names = {}
+    with atomic_file(path) as file, ZipFile(file, "w") as archive:
+        for position, (name, tensor) in enumerate(tensors.items()):
+            stem = name
+            if _UNSAFE.search(name):
+                names[stem := replacement(name, position)] = name
+            with archive.open(_aligned(f"{stem}.npy", archive.start_dir), "w", force_zip64=True) as member:
+                npy.write(member, tensor)
+        if names:
+            archive.writestr(LISTING, json.dumps(names))
+
+
+def _is_clutter(member: ZipInfo) -> bool:
+    return member.filename.endswith("/") or member.filename.startswith("__MACOSX/")
+
+
+def _read(archive: ZipFile, member: ZipInfo, mapped: Array | None) -> Tensor:
+    try:
+        if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
+            raise FormatError("it is compressed in a way that NumPy does not write; save it with numpy.savez")
+        stored = member.compress_type == ZIP_STORED
+        check_size(member.file_size, min(member.file_size, member.compress_size * (1 if stored else _MOST_INFLATION)))
+        file: Any
+        with archive.open(member) as file:
+            if stored and mapped is not None:
+                lengths = _LOCAL_HEADER.unpack_from(mapped.data, member.header_offset)
+                return npy.parse(mapped[member.header_offset + _LOCAL_HEADER.size + sum(lengths) :][: member.file_size])
+            header = npy.read_header(file.read(npy.MOST_HEADER_BYTES), member.file_size)
+            file.seek(0)
+            return header.tensor(read_exactly(file, member.file_size))
+    except EngineIOError as error:
+        raise naming(error, "member", member.filename) from None
+
+
+def _aligned(name: str, offset: int) -> ZipInfo:
+    """A member to be written at `offset`, padded so that its array is aligned when the file is mapped."""
+    member = ZipInfo(name)
+    spare = -(offset + _LOCAL_HEADER.size + len(name.encode()) + _EXTRA_FIELD.size + _ZIP64_BYTES) % HOST_ALIGNMENT
+    member.extra = _EXTRA_FIELD.pack(_PADDING, spare) + bytes(spare)
+    return member
