@@ -39,7 +39,7 @@ _HOMES = {
     "ops.collate": ["collate", "split"],
     "ops.copy": ["clone", "copy", "to"],
     "ops.create": ["empty_map"],
-    "ops.files": ["load_tensors", "save_tensors"],
+    "ops.files": ["load_raw", "load_tensors", "save_tensors"],
     "ops.fill": ["empty", "fill", "full"],
     "ops.literal": ["format_tensor", "parse_tensor"],
     "ops.relayout": ["relayout"],
@@ -92,6 +92,7 @@ if TYPE_CHECKING:
     from engine_io.ops.copy import copy as copy
     from engine_io.ops.copy import to as to
     from engine_io.ops.create import empty_map as empty_map
+    from engine_io.ops.files import load_raw as load_raw
     from engine_io.ops.files import load_tensors as load_tensors
     from engine_io.ops.files import save_tensors as save_tensors
     from engine_io.ops.fill import empty as empty

@@ -15,5 +15,11 @@ MAX_HEADER_BYTES = 100 * 2**20
 MAX_NESTING = MAX_RANK + 8
 """Depth of a JSON document: a tensor of the highest rank, inside a request."""
 
+MAX_HEAD_BYTES = 2**16
+"""An HTTP request's line and headers."""
+
+MAX_CHOICES = 128
+"""Answers asked for in one completion request: its prompts times n."""
+
 MAX_BODY_BYTES = 256 * 2**20
 """An HTTP request's body, before and after it is inflated, unless the server is given another limit."""

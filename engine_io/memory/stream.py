@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -149,7 +150,8 @@ class Graph(_Resource):
         """Record what `work` queues on `stream`, and run none of it. `None` if it cannot be recorded."""
         device, graph = stream.device, None
         with device, device.capture_lock:
-            device.capturing = True
+            device.capturing, collecting = True, gc.isenabled()
+            gc.disable()  # a finalizer that waited for a stream would spoil the capture
             try:
                 call(
                     "cuStreamBeginCapture", stream.native, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -163,6 +165,8 @@ class Graph(_Resource):
                 return None
             finally:
                 device.capturing = False
+                if collecting:
+                    gc.enable()
                 if graph is not None:
                     device.destroy("cuGraphDestroy", graph)
                 device.bury()

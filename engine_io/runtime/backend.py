@@ -24,12 +24,16 @@ class Backend(Protocol):
     outputs: dict[str, TensorSpec]
     details: dict[str, object]
     """Plain facts for people: versions, profiles, device memory."""
-    device: int | None
-    """The GPU that it computes on, or `None` for the host."""
     repeatable: bool
     """Whether a failed run can be tried again unnoticed. A model that draws random numbers cannot."""
-    run_arrays: Callable[[Sequence[str], dict[str, Array]], list[Array]] | None
-    """The runtime's own way, if it has one, from arrays of NumPy's types to new arrays for the named outputs."""
+
+    @property
+    def device(self) -> int | None:
+        """The GPU that it computes on, or `None` for the host."""
+
+    @property
+    def run_arrays(self) -> Callable[[Sequence[str], dict[str, Array]], list[Array]] | None:
+        """The runtime's own way, if it has one, from arrays of NumPy's types to new arrays for the named outputs."""
 
     def updates_in_place(self, input: str, output: str) -> bool:
         """Whether `output` comes out right when it is given the memory of `input`."""
@@ -63,9 +67,8 @@ class Call(Protocol):
     def bind_output(self, name: str, ptr: int, shape: Shape) -> None:
         """The backend allocates each output that is never bound. A wrong `shape` must make `execute` raise."""
 
-    @property
-    def execute(self) -> Callable[[], object]:
-        """What runs on the host, or queues the run on the stream. Read it after the first binding of all tensors."""
+    def execute(self) -> None:
+        """Run on the host, or queue the run on the stream. A failure is an `EngineError`."""
 
     def collect(self) -> dict[str, Tensor]:
         """The outputs that the backend allocated in the last run, which now belong to the caller. The binder has waited

@@ -1,0 +1,1 @@
+"""ONNX Runtime, TensorRT, and the choice between them. Their APIs are called here alone."""

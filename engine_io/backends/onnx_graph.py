@@ -1,0 +1,129 @@
+"""The few facts of an ONNX file that the runtimes do not tell, read from its protobuf without touching the weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from engine_io.errors import LimitError, LoadError
+from engine_io.limits import MAX_NESTING
+
+Dims = tuple[int | str | None, ...]
+
+
+class Node(NamedTuple):
+    op: str
+    inputs: list[str]
+    outputs: list[str]
+
+
+@dataclass
+class Graph:
+    inputs: dict[str, Dims | None] = field(default_factory=dict)
+    """The declared shapes; `None` where the rank is unknown."""
+    outputs: dict[str, Dims | None] = field(default_factory=dict)
+    initializers: set[str] = field(default_factory=set)
+    nodes: list[Node] = field(default_factory=list)
+    ops: set[str] = field(default_factory=set)
+    """Every operator, those in subgraphs and functions too."""
+    readers: Counter[str] = field(default_factory=Counter)
+    """How often each value's data is read, in subgraphs too. Asking for its shape does not count."""
+    external: set[str] = field(default_factory=set)
+    """The files that hold weights, relative to the model's folder."""
+
+
+def read_graph(data: memoryview) -> Graph:
+    graph = Graph()
+    try:
+        for number, value in _fields(data):
+            if number == 7:
+                _read_graph(value, graph, 0)
+            elif number == 25:  # a function
+                for node in _all(value, 7):
+                    _read_node(node, graph, 1)
+    except (IndexError, TypeError, UnicodeDecodeError):
+        raise LoadError("it is not ONNX, or it is cut short") from None
+    if not graph.outputs:
+        raise LoadError("it is empty" if not data else "it holds no ONNX graph with an output")
+    return graph
+
+
+def _read_graph(message: memoryview, graph: Graph, depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise LimitError(f"its subgraphs are nested more than {MAX_NESTING} deep")
+    for number, value in _fields(message):
+        if number == 1:
+            _read_node(value, graph, depth)
+        elif number == 5:
+            graph.initializers.add(_read_tensor(value, graph))
+        elif number in (11, 12):
+            name = _text(value, 1)
+            if not depth:
+                (graph.inputs if number == 11 else graph.outputs)[name] = _dims(value)
+            if number == 12:
+                graph.readers[name] += 1
+
+
+def _read_node(message: memoryview, graph: Graph, depth: int) -> None:
+    names: dict[int, list[str]] = {1: [], 2: [], 4: []}
+    for number, value in _fields(message):
+        if number in names:
+            names[number].append(str(value, "utf-8"))
+        elif number == 5:  # an attribute
+            for kind, held in _fields(value):
+                if kind in (5, 10):
+                    _read_tensor(held, graph)
+                elif kind in (6, 11):
+                    _read_graph(held, graph, depth + 1)
+    node = Node("".join(names[4]), names[1], names[2])
+    graph.ops.add(node.op)
+    if node.op not in ("Shape", "Size"):
+        graph.readers.update(node.inputs)
+    if not depth:
+        graph.nodes.append(node)
+
+
+def _read_tensor(message: memoryview, graph: Graph) -> str:
+    graph.external.update(_text(entry, 2) for entry in _all(message, 13) if _text(entry, 1) == "location")
+    return _text(message, 8)
+
+
+def _dims(value_info: memoryview) -> Dims | None:
+    for kind in _all(value_info, 2):
+        for tensor in _all(kind, 1):
+            for shape in _all(tensor, 2):
+                return tuple(next(_all(dim, 1), _text(dim, 2) or None) for dim in _all(shape, 1))
+    return None
+
+
+def _text(message: memoryview, number: int) -> str:
+    return str(next(_all(message, number), b""), "utf-8")
+
+
+def _all(message: memoryview, number: int) -> Iterator[Any]:
+    return (value for each, value in _fields(message) if each == number)
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, Any]]:
+    """Each field's number, and its integer or its bytes."""
+    at, end = 0, len(message)
+    while at < end:
+        tag, at = _varint(message, at)
+        if tag & 7 == 0:
+            value, at = _varint(message, at)
+            yield tag >> 3, value - (value >> 63 << 64)
+            continue
+        size, at = _varint(message, at) if tag & 7 == 2 else ({1: 8, 5: 4}.get(tag & 7, end + 1), at)
+        if tag < 8 or at + size > end:
+            raise IndexError
+        yield tag >> 3, message[at : at + size]
+        at += size
+
+
+def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while (byte := message[at]) & 0x80 and shift < 63:
+        value, shift, at = value | (byte & 0x7F) << shift, shift + 7, at + 1
+    return value | byte << shift, at + 1

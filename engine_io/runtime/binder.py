@@ -1,0 +1,144 @@
+"""The one binder: check a feed, plan it, convert, run on a lane, hand back."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from engine_io.errors import ArgumentError, EngineError, quoted
+from engine_io.memory.address import Array
+from engine_io.memory.stream import Stream
+from engine_io.runtime.backend import Backend
+from engine_io.runtime.feed import Value, gather, gather_shape_values, gather_targets
+from engine_io.runtime.lane import MOST_PLANS, Lanes, closed_error
+from engine_io.runtime.plan import Plan, Planner
+from engine_io.tensor.map import TensorMap, deferred_map
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.location import Location
+
+Key = tuple[object, ...]
+Job = tuple[Key, Plan, dict[str, Value], dict[str, Tensor], Any]
+"""A run that has passed its checks: the arguments of `Binder.execute`."""
+
+
+class Binder:
+    """Runs feeds on a backend, from any number of threads."""
+
+    def __init__(self, backend: Backend, lanes: int, graphs: bool, check_dims: bool) -> None:
+        self.backend = backend
+        self.planner = Planner(backend, check_dims)
+        self.lanes = Lanes(backend, lanes, graphs)
+        self._plans: dict[Key, Plan] = {}
+        self._planning = threading.Lock()
+        self._closed = False
+
+    def prepare(
+        self, feed: Any, outputs: Iterable[str] | None, out: Any, location: Location | str, stream: Any, cast: bool
+    ) -> Job:
+        """Read a run's arguments, and find their plan. A feed like an earlier one has passed the checks already."""
+        if outputs is not None:
+            outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        parts: list[object] = [outputs, location, cast]
+        values = gather(self.backend, feed, parts)
+        if self.planner.by_value:
+            gather_shape_values(self.planner.by_value, values, parts, stream)
+        targets = {} if out is None else gather_targets(self.backend, out, values, parts)
+        key = tuple(parts)
+        try:
+            return key, self._plans[key], values, targets, stream
+        except KeyError:
+            pass
+        except TypeError:
+            raise ArgumentError(
+                f"outputs= and location= take names, got {quoted(outputs)}, {quoted(location)}"
+            ) from None
+        if self._closed:
+            raise closed_error()
+        return (
+            key,
+            self._remember(key, self.planner.plan(values, targets, outputs, location, cast)),
+            values,
+            targets,
+            stream,
+        )
+
+    def execute(
+        self, key: Key, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor], stream: Any
+    ) -> TensorMap:
+        """Run a job."""
+        if stream is not None and self.backend.device is None:
+            wait_for(stream, values)
+        if plan.converting:
+            values = plan.convert(values, stream)
+        if plan.direct:
+            result = deferred_map(partial(_named, plan.wanted), self.backend.run_arrays(plan.wanted, values))  # type: ignore[misc,arg-type]
+        else:
+            try:
+                result = self._on_a_lane(plan, values, targets, stream)
+            except EngineError:
+                if not (self.backend.repeatable and plan.presumes):
+                    raise
+                return self._without_presuming(key, plan, values, targets)
+        if plan.runs_to_guess:
+            self._learn(key, plan, result)
+        return result
+
+    def _on_a_lane(self, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor], stream: Any) -> TensorMap:
+        lane = self.lanes.first
+        if lane.lock.locked():
+            lane = self.lanes.free()
+        with lane.lock:
+            return (lane.frames.get(plan) or lane.frame(plan)).run(values, targets, stream)
+
+    def _learn(self, key: Key, plan: Plan, result: TensorMap) -> None:
+        """Once a plan has proved common, bind its small outputs in advance, at the shapes that they have now."""
+        plan.runs_to_guess = left = max(0, plan.runs_to_guess - 1)
+        if not left:
+            seen = {name: tensor.shape for name, tensor in result.items() if name not in plan.targets}
+            if guesses := self.planner.guesses(plan, seen):
+                self._remember(key, replace(plan, guesses=guesses, direct=False))
+
+    def _without_presuming(
+        self, key: Key, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor]
+    ) -> TensorMap:
+        """Run again with outputs that the backend allocates. If that works, a presumed shape was wrong."""
+        detoured = {name: each._replace(detour="the model misstates its shape") for name, each in plan.targets.items()}
+        cautious = replace(plan, guesses={}, targets=detoured, runs_to_guess=0)
+        result = self._on_a_lane(cautious, values, targets, None)
+        if plan.guesses:
+            wrong = [name for name, shape in plan.guesses.items() if result[name].shape != shape]
+            self.planner.unguessable.update(wrong or plan.guesses)
+            self._forget()
+        else:
+            self._remember(key, cautious)
+        return result
+
+    def _remember(self, key: Key, plan: Plan) -> Plan:
+        with self._planning:
+            if len(self._plans) >= MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            if not self._closed:
+                self._plans[key] = plan
+        return plan
+
+    def _forget(self) -> None:
+        with self._planning:
+            self._plans.clear()
+
+    def close(self) -> None:
+        self._closed = True
+        self._forget()
+        self.lanes.close()
+
+
+def wait_for(stream: Any, values: dict[str, Value]) -> None:
+    """An engine on the host meets the caller's stream by waiting for it."""
+    devices = [value.device for value in values.values() if isinstance(value, Tensor)]
+    (stream if isinstance(stream, Stream) else Stream.of(stream, max(devices, default=0))).synchronize()
+
+
+def _named(names: tuple[str, ...], arrays: list[Array]) -> dict[str, Array]:
+    return {name: array.view() for name, array in zip(names, arrays, strict=True)}

@@ -1,0 +1,107 @@
+"""Reading what a caller passes, into values and the key of their plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from engine_io.errors import ArgumentError, EngineIOError, TensorNameError, listed, naming
+from engine_io.memory.address import Array
+from engine_io.memory.pool import DEVICE_ALIGNMENT
+from engine_io.ops.copy import to, writable
+from engine_io.ops.values import PYTHON_VALUES, python_values, values_of
+from engine_io.runtime.backend import Backend
+from engine_io.runtime.state import shared_memory
+from engine_io.tensor.adopt import as_tensor, plain
+from engine_io.tensor.ordering import settle
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.location import CPU, GPU
+
+Value = Array | Tensor
+"""An input: an array where NumPy can say all there is to say of it, and otherwise a Tensor."""
+
+_ndarray = np.ndarray
+
+
+def gather(backend: Backend, feed: Any, key: list[object]) -> dict[str, Value]:
+    """The values of a feed. All that a plan depends on is added to `key`."""
+    values: dict[str, Value] = {}
+    try:
+        items = feed.items()
+    except AttributeError:
+        names = listed(backend.inputs)
+        raise ArgumentError(
+            f"a feed maps names to arrays, got {type(feed).__name__}; the inputs are: {names}"
+        ) from None
+    for name, value in items:
+        if type(value) is not _ndarray:
+            if value is None:
+                continue
+            value = _admit(backend, name, value)
+            if type(value) is Tensor:
+                key.append(_placement(value))
+        key += name, value.shape, value.dtype
+        values[name] = value
+    return values
+
+
+def _admit(backend: Backend, name: str, value: Any) -> Value:
+    if type(value) is not Tensor:
+        if name not in backend.inputs:
+            raise TensorNameError.unknown("input", name, backend.inputs)
+        try:
+            value = _adopt(value, backend, name)
+        except EngineIOError as error:
+            raise naming(error, "input", name) from None
+        if type(value) is not Tensor:
+            return value  # type: ignore[no-any-return]
+    if value.location is not CPU or value._declared or value.dtype.packed:
+        return value
+    return value._as_array() if value._array is None else value._array
+
+
+def _adopt(value: Any, backend: Backend, name: str) -> Value:
+    if getattr(value, "is_cpu", False):  # torch: its own view costs a fifth of a DLPack exchange
+        try:
+            return value.numpy()  # type: ignore[no-any-return]
+        except (RuntimeError, TypeError):
+            pass
+    if isinstance(value, PYTHON_VALUES):
+        return python_values(value, backend.inputs[name].dtype)
+    return plain(value) if isinstance(value, np.ndarray | np.generic) else as_tensor(value)
+
+
+def _placement(tensor: Tensor) -> tuple[object, ...]:
+    alignment = DEVICE_ALIGNMENT if tensor.location is GPU else max(1, tensor.dtype.bits >> 3)
+    return tensor.location, tensor.device, tensor.contiguous, tensor.ptr % alignment == 0, tensor._declared
+
+
+def gather_shape_values(names: list[str], values: dict[str, Value], key: list[object], stream: Any) -> None:
+    """Bring to the host the inputs that a GPU engine reads there. Their values decide shapes, so they join `key`."""
+    for name in names:
+        if (value := values.get(name)) is not None:
+            if isinstance(value, Tensor):
+                settle(value)
+                value = values_of(to(value, CPU, stream=stream))
+            values[name] = value = value.copy()
+            key.append(value.tobytes())
+
+
+def gather_targets(backend: Backend, out: Any, values: dict[str, Value], key: list[object]) -> dict[str, Tensor]:
+    """The memory that `out=` names. Where it is, and which inputs it shares, are added to `key`."""
+    if not isinstance(out, Mapping):
+        raise ArgumentError(
+            f"out= maps names to arrays, got {type(out).__name__}; the outputs are: {listed(backend.outputs)}"
+        )
+    targets = {}
+    for name, value in out.items():
+        if value is not None:
+            try:
+                targets[name] = target = writable(value)
+            except EngineIOError as error:
+                raise naming(error, "output", name) from None
+            key += _placement(target), name, target.shape, target.dtype
+    key.append(shared_memory(values, targets))
+    return targets

@@ -1,0 +1,131 @@
+"""A plan made ready to run on one lane."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from engine_io.memory.address import Array, address_of
+from engine_io.ops.create import empty_map, window
+from engine_io.ops.values import as_bytes, readable
+from engine_io.runtime.backend import Call
+from engine_io.runtime.checks import wrong_target
+from engine_io.runtime.feed import Value
+from engine_io.runtime.outputs import Place, place_outputs
+from engine_io.runtime.plan import Plan
+from engine_io.runtime.slab import Slab, SlabLayout
+from engine_io.tensor.map import TensorMap, deferred_map
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.layout import NCHW
+from engine_io.types.location import CPU, GPU
+
+if TYPE_CHECKING:
+    from engine_io.runtime.lane import Lane
+
+Produced = dict[str, Tensor]
+"""Outputs, where the engine wrote them."""
+
+
+class Frame:
+    """A backend's call, with its small tensors bound for good in a slab: the lane's, or if `private` its own. The
+    others are bound on each run. It is used under its lane's lock."""
+
+    def __init__(self, lane: Lane, plan: Plan, call: Call, private: bool) -> None:
+        self.plan, self._call, self._device = plan, call, lane.backend.device
+        self.outlets = outlets = place_outputs(lane.backend, plan, call.shapes)
+        self._layout = layout = SlabLayout(plan, outlets, self._device)
+        self._slab = slab = Slab(layout.size, self._device) if private else lane.slab(layout.size)
+        self.staged: dict[str, Tensor] = {}
+        """The slab's place for each staged input."""
+        self._produced: Produced = {}
+        for name, at in layout.inputs.items():
+            self.staged[name] = window(slab.host, at, plan.routes[name].memory_shape, plan.routes[name].spec.dtype)
+            call.bind_input(name, slab.engine.ptr + at)
+        for name, at in layout.outputs.items():
+            outlet = outlets[name]
+            self._produced[name] = outlet.declared(window(slab.host, at, outlet.memory_shape, outlet.spec.dtype))
+            call.bind_output(name, slab.engine.ptr + at, outlet.shape)
+        self._slots = [(name, (as_bytes(t) if t.dtype.packed else t).numpy()) for name, t in self.staged.items()]
+        self._loose = [name for name, route in plan.routes.items() if not route.staged]
+        places = {outlet.place for outlet in outlets.values()}
+        self._moving = bool(self._loose or places - {Place.SLAB, Place.BACKEND})
+        self._collects = Place.BACKEND in places
+        self._fresh = {n: (o.memory_shape, o.spec.dtype) for n, o in outlets.items() if o.place is Place.FRESH}
+        self._read = self._reader()
+
+    def _reader(self) -> partial[dict[str, Array]] | None:
+        """If all results are plain arrays in the slab, what makes them out of one copy of it."""
+        fields, span = [], self._layout.download
+        for name in self.plan.wanted:
+            outlet = self.outlets[name]
+            is_plain = outlet.layout is NCHW and not outlet.spec.dtype.packed and name not in self.plan.targets
+            if outlet.place is not Place.SLAB or outlet.destination is not CPU or not is_plain:
+                return None
+            offset = self._layout.outputs[name] - span.start if outlet.nbytes else 0
+            fields.append((name, outlet.shape, outlet.spec.dtype.numpy, offset))
+        self._results = self._slab.host.numpy()[span.start : span.stop]
+        return partial(_arrays, fields)
+
+    def run(self, values: dict[str, Value], targets: dict[str, Tensor], stream: Any) -> TensorMap:
+        """Execute, and hand back outputs that the caller owns."""
+        produced = self.execute(values, targets, stream)
+        if self._read:
+            return deferred_map(self._read, self._results.copy())
+        return TensorMap(self.deliver(self.plan.wanted, produced, targets, stream))
+
+    def execute(self, values: dict[str, Value], targets: dict[str, Tensor], stream: Any) -> Produced:
+        """Stage, bind and run."""
+        for name, slot in self._slots:
+            slot[...] = values[name]
+        produced = self._attach(values, targets) if self._moving else self._produced
+        self._launch(values, produced, stream)
+        return produced | self._call.collect() if self._collects else produced
+
+    def _launch(self, values: dict[str, Value], produced: Produced, stream: Any) -> None:
+        self._call.execute()
+
+    def _attach(self, values: dict[str, Value], targets: dict[str, Tensor]) -> Produced:
+        """Bind what is not in the slab."""
+        for name in self._loose:
+            value = values[name]
+            if not isinstance(value, Tensor) and not ((flags := value.flags).c_contiguous and flags.aligned):
+                values[name] = value = value.copy()
+            self._call.bind_input(name, value.ptr if isinstance(value, Tensor) else address_of(value))
+        produced = self._produced.copy()
+        fresh = self._fresh and empty_map(self._fresh, CPU if self._device is None else GPU, self._device or 0)
+        for name, outlet in self.outlets.items():
+            if outlet.place is Place.TARGET:
+                produced[name] = targets[name]
+            elif outlet.place is Place.INPUT:
+                memory = readable(values[self.plan.aliases[name]])
+                produced[name] = outlet.declared(window(memory, 0, outlet.memory_shape, outlet.spec.dtype))
+            elif fresh and outlet.place is Place.FRESH:
+                produced[name] = outlet.declared(fresh[name])
+            else:
+                continue
+            self._call.bind_output(name, produced[name].ptr, outlet.shape)
+        return produced
+
+    def pin(self, values: dict[str, Value], targets: dict[str, Tensor], resident: set[str]) -> Produced:
+        """For a caller who will pass this same memory to every run, and writes the `resident` inputs straight into the
+        slab: bind now whatever no conversion will replace."""
+        self._slots = [(name, slot) for name, slot in self._slots if name not in resident]
+        if not any(self.plan.routes[name].steps for name in self._loose):
+            self._produced, self._moving = self._attach(values, targets), False
+        return self._produced
+
+    def deliver(self, names: tuple[str, ...], produced: Produced, targets: dict[str, Tensor], stream: Any) -> Produced:
+        """The named outputs, moved to where the caller wants them."""
+        for name, target in self.plan.targets.items() if self._collects else ():
+            if self.outlets[name].place is Place.BACKEND and produced[name].logical_shape != target.shape:
+                raise wrong_target(self.outlets[name].spec, produced[name].logical_shape, target.shape)
+        return {n: self.outlets[n].deliver(produced[n], targets.get(n), self._device, stream) for n in names}
+
+    def close(self) -> None:
+        self._call.close()
+
+
+def _arrays(fields: list[tuple[str, Any, Any, int]], results: Array) -> dict[str, Array]:
+    return {name: np.ndarray(shape, dtype, results, offset) for name, shape, dtype, offset in fields}
