@@ -18,6 +18,7 @@ from engine_io.llm.sampler import Logits
 
 ALIGNED = 256  # elements in a row are a multiple of this, so that any row's address can be bound on a GPU
 BINDINGS = 64
+SWAPPED = 32
 
 
 class Cache(ABC):
@@ -49,6 +50,14 @@ class Cache(ABC):
         """Start a slot with the first `length` positions of `source`."""
         if source != slot:
             eio.copy(self._slab[:, slot, :, :length], self._slab[:, source, :, :length])
+
+    def swap(self, a: int, b: int, length: int) -> None:
+        """Exchange at least the first `length` positions of two slots, a block at a time."""
+        for start in range(0, length, SWAPPED):
+            first, second = (self._slab[:, slot, :, start : start + SWAPPED] for slot in (a, b))
+            kept = eio.clone(first)
+            eio.copy(first, second)
+            eio.copy(second, kept)
 
     def clear(self, slot: int) -> None:
         eio.fill(self._slab[:, slot], 0)
@@ -106,7 +115,7 @@ class InPlaceCache(Cache):
         return logits
 
     def decode(self, tokens: Mapping[int, int], lengths: Sequence[int]) -> Iterable[Logits]:
-        # The batch is a range of rows. An idle row inside it writes a dummy just past its end, where it harms nothing.
+        # The batch is a range of rows. One that is still reading its prompt writes a harmless dummy past its end.
         low, high = min(tokens), max(tokens) + 1
         binding = self._binding(low, high)
         ids = [[tokens.get(slot, 0)] for slot in range(low, high)]
@@ -143,6 +152,10 @@ class ConcatenatedCache(Cache):
     def share(self, source: int, slot: int, length: int) -> None:
         self._ready = {}
         super().share(source, slot, length)
+
+    def swap(self, a: int, b: int, length: int) -> None:
+        self._ready = {}
+        super().swap(a, b, length)
 
     def _extend(self, lengths: dict[int, int], tokens: Sequence[Sequence[int]]) -> Logits:
         width, added = max(lengths.values()), len(tokens[0])

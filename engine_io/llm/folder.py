@@ -35,7 +35,7 @@ class Settings:
         config = read_json(folder / "config.json", required=not genai)
         generation = read_json(folder / "generation_config.json")
 
-        def numbers(*values: object) -> list[int]:
+        def numbers(*values: Any) -> list[int]:
             flat = [n for value in values if value is not None for n in (value if isinstance(value, list) else [value])]
             if not all(isinstance(n, int) and n >= 0 for n in flat):
                 raise FormatError(f"a config in {quoted(str(folder))} has {quoted(flat)} where whole numbers belong")

@@ -92,6 +92,7 @@ class Scheduler:
         start = time.perf_counter()
         self._drop_cancelled()
         self._admit()
+        self._close_gaps()
         self._prefill()
         self._decode([slot for slot in sorted(self._running) if self._pending(slot) == 1])
         self._counts["steps"] += 1
@@ -123,6 +124,13 @@ class Scheduler:
             cached = request.generation.cached_tokens = len(self._slots.held[slot])
             self._cache.share(source, slot, cached)
             self._counts.update(prompt_tokens=len(request.tokens), cached_tokens=cached)
+
+    def _close_gaps(self) -> None:
+        """A batch is a range of the slab's rows, so an idle row among the others would cost as much as they do."""
+        for stray, gap in self._slots.close_gaps(self._running):
+            self._cache.swap(stray, gap, max(len(self._slots.held[slot]) for slot in (stray, gap)))
+            with self._lock:
+                self._running[gap] = self._running.pop(stray)
 
     def _prefill(self) -> None:
         """Read about one chunk of prompt. Prompts take turns, so that a long one holds up no one."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import compress, count
 from operator import ne
 
@@ -35,6 +35,17 @@ class Slots:
         self.held[slot] = prompt[: shared[source]]
         self._taken_at[slot] = next(self._clock)
         return slot, source
+
+    def close_gaps(self, busy: Collection[int]) -> Iterator[tuple[int, int]]:
+        """Swap busy slots with free ones until the busy are one range, and yield each such pair."""
+        if not busy or max(busy) - min(busy) < len(busy):
+            return
+        ranges = (range(low, low + len(busy)) for low in range(min(busy), max(busy) - len(busy) + 2))
+        target = max(map(set, ranges), key=lambda slots: len(slots.intersection(busy)))
+        for stray, gap in zip({*busy} - target, target - {*busy}, strict=True):
+            self.held[stray], self.held[gap] = self.held[gap], self.held[stray]
+            self._taken_at[stray], self._taken_at[gap] = self._taken_at[gap], self._taken_at[stray]
+            yield stray, gap
 
 
 def common_length(a: list[int], b: list[int]) -> int:

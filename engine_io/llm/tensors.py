@@ -98,7 +98,7 @@ def batched(name: str, value: Any) -> NDArray[Any]:
     if array.dtype.kind not in {"b": "b", "f": "fiu"}.get(np.dtype(spec.dtype.numpy).kind, "iu"):
         raise DTypeError(f"input {quoted(name)}: expected {spec.dtype}, got {array.dtype}")
     shape = spec.shape or ()
-    full = (
+    full: NDArray[Any] = (
         array.reshape(-1, 1)
         if name in SCALARS and array.ndim < 2
         else array[None]

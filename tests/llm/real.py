@@ -1,6 +1,7 @@
 """The real SmolLM2 in each form, and the outside tools that make them. Each is made once, and kept in the cache."""
 
 import inspect
+import json
 import os
 import shutil
 import subprocess
@@ -98,3 +99,9 @@ def genai_export(name="genai", *options):
         )
 
     return once(name, make)
+
+
+def transformers(folder, jobs, messages=None):
+    """What transformers says of a checkpoint: see tests/llm/reference.py."""
+    script = Path(__file__).with_name("reference.py")
+    return json.loads(call(genai_venv() / "python", script, folder, json.dumps({"jobs": jobs, "messages": messages})))

@@ -8,6 +8,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which most checkpoints hold)
 from safetensors import SafetensorError, safe_open
@@ -87,5 +88,5 @@ def fetch(model: str | os.PathLike[str], patterns: list[str]) -> Path:
 
 def open_weights(source: Path) -> Weights:
     """A reader for each tensor, so that one layer is in memory at a time."""
-    shards = [safe_open(path, "np") for path in sorted(source.glob("model*.safetensors"))]
+    shards: list[Any] = [safe_open(path, "np") for path in sorted(source.glob("model*.safetensors"))]
     return {name: partial(shard.get_tensor, name) for shard in shards for name in shard.keys()}  # noqa: SIM118

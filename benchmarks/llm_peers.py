@@ -1,0 +1,93 @@
+"""The peers of benchmarks/llm.py that need an interpreter of their own.
+
+`llm_peers.py NAME FOLDER THREADS` reads a line of JSON, a list of batches of (prompt ids, count), and answers with a
+line that holds the new tokens. `llm_peers.py gguf CHECKPOINT FILE` converts the weights for llama.cpp.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+
+def genai(folder, threads):
+    import onnxruntime_genai as og
+
+    config = og.Config(folder)
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
+    model = og.Model(config)
+
+    def generate(prompts, count):
+        parameters, total = og.GeneratorParams(model), len(prompts[0]) + count
+        parameters.set_search_options(batch_size=len(prompts), min_length=total, max_length=total, do_sample=False)
+        generator = og.Generator(model, parameters)
+        generator.append_tokens(np.array(prompts, np.int32))
+        while not generator.is_done():
+            generator.generate_next_token()
+        return [generator.get_sequence(row)[-count:].tolist() for row in range(len(prompts))]
+
+    return generate
+
+
+def optimum(folder, threads):
+    import onnxruntime
+    import torch
+    from optimum.onnxruntime import ORTModelForCausalLM
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    torch.set_num_threads(1)  # torch only picks tokens here, and its idle threads would spin on the runtime's cores
+    model = ORTModelForCausalLM.from_pretrained(folder, session_options=options)
+
+    def generate(prompts, count):
+        ids, lengths = torch.tensor(prompts), {"min_new_tokens": count, "max_new_tokens": count}
+        return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)[:, -count:].tolist()
+
+    return generate
+
+
+def write_gguf(checkpoint, path):
+    import gguf
+    from safetensors.torch import load_file
+
+    config, tokenizer = (json.loads((checkpoint / name).read_bytes()) for name in ("config.json", "tokenizer.json"))
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get))
+    gguf.SpecialVocab(checkpoint, load_merges=True).add_to_gguf(writer, quiet=True)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in load_file(checkpoint / "model.safetensors").items():
+        array = tensor.float().numpy()
+        if count := heads.get(name.split(".")[-2]):  # llama.cpp turns neighbouring channels, not a head's two halves
+            array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+
+
+def main(name, folder, argument):
+    if name == "gguf":
+        return write_gguf(Path(folder), argument)
+    generate = {"genai": genai, "optimum": optimum}[name](folder, int(argument))
+    for line in sys.stdin:
+        answers = []
+        for batch in json.loads(line):
+            prompts, counts = zip(*batch, strict=True)
+            answers += [row[:count] for row, count in zip(generate(prompts, max(counts)), counts, strict=True)]
+        print(json.dumps(answers), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,150 @@
+"""Each kind of cache gives the tokens of a model that has none."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+import engine_io as eio
+from engine_io.llm import Sampling, load_llm
+from engine_io.llm.cache import CACHES, ConcatenatedCache
+from tests.llm.oracle import greedy, prompt_of
+from tests.llm.tiny import make_tiny
+
+
+def test_the_kind_is_read_from_the_engine(load, kind):
+    llm = load(kind)
+    assert (llm.cache_kind, llm.context, llm.slots, llm.vocab_size) == (kind, 256, 8, 259)
+
+
+@pytest.mark.parametrize("length", [1, 2, 7, 16, 17, 50])
+def test_a_prompt_alone(load, kind, length):
+    prompt = prompt_of(length)
+    assert load(kind, chunk=16).submit(prompt, Sampling(max_tokens=12)).result().tokens == greedy(prompt, 12)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_requests_that_join_leave_and_share_prefixes_at_random(load, kind, stepper, seed):
+    llm, random = load(kind, slots=4, chunk=8), np.random.default_rng(seed)
+    texts, started = [prompt_of(70)], []
+    for index in range(30):
+        base = texts[random.integers(len(texts))]
+        prompt = base[: random.integers(min(len(base), 100) + 1)] + prompt_of(int(random.integers(1, 12)), index)
+        count = int(random.integers(1, 9))
+        texts.append([*prompt, *greedy(prompt, count)])
+        started.append((llm.submit(prompt, Sampling(max_tokens=count)), greedy(prompt, count)))
+        if random.random() < 0.2:
+            started[random.integers(len(started))][0].cancel()
+        for _ in range(random.integers(6)):
+            if llm.stats().running + llm.stats().waiting:
+                stepper.step()
+    stepper.release()
+    for generation, expected in started:
+        answer = generation.result()
+        assert answer.tokens == (expected[: len(answer.tokens)] if answer.finish == "cancelled" else expected)
+    assert llm.stats().cached_tokens > 100
+
+
+def test_the_context_can_be_filled_beside_a_full_idle_row(load, kind):
+    llm = load(kind, slots=3, context=20)
+    jobs = [(prompt_of(2), 18), (prompt_of(19), 1), (prompt_of(3), 17), (prompt_of(19), 1)]
+    for generation, (prompt, count) in zip([llm.submit(prompt) for prompt, _ in jobs], jobs, strict=True):
+        assert (generation.result().tokens, generation.result().finish) == (greedy(prompt, count), "length")
+
+
+@pytest.mark.parametrize("kind", ["shared", "fixed"])
+def test_a_steady_step_copies_no_cache_and_binds_nothing(load, kind, stepper, monkeypatch):
+    llm, copied, copy = load(kind), [], eio.copy
+    for length in (3, 9):
+        llm.submit(prompt_of(length))
+    stepper.step(2)
+    monkeypatch.setattr(eio, "copy", lambda dst, src: copied.append(dst.dtype) or copy(dst, src))
+    monkeypatch.setattr(type(llm.engine), "bind", None)
+    monkeypatch.setattr(type(llm.engine), "run", None)
+    stepper.step(5)
+    assert set(copied) == {eio.DType.INT64}
+    assert (llm.stats().generated_tokens, llm.stats().failed) == (16, 0)
+
+
+def test_a_steady_concatenated_step_copies_only_the_new_position(load, stepper, monkeypatch):
+    llm, lengths, copy = load("concatenated"), [], eio.copy
+    for length in (3, 9):
+        llm.submit(prompt_of(length))
+    stepper.step(2)
+    monkeypatch.setattr(eio, "copy", lambda dst, src: lengths.append(dst.shape[2]) or copy(dst, src))
+    stepper.step(5)
+    assert lengths == [1] * 10
+
+
+def test_the_slab_is_the_size_that_the_slots_need(load):
+    assert load(slots=3, context=64).cache_bytes == 2 * 2 * 3 * 2 * 64 * 16 * 4
+
+
+@pytest.mark.parametrize("kind", ["shared", "fixed"])
+def test_half_precision_stays_close(tmp_path, load, kind):
+    sampling = Sampling(max_tokens=1, logprobs=0)
+    with load_llm(make_tiny(tmp_path, kind, "fp16")) as half:
+        assert half.engine.inputs["past_key_values.0.key"].dtype is eio.DType.FP16
+        got, expected = (llm.submit(prompt_of(9), sampling).result().logprobs[0] for llm in (half, load(kind)))
+    assert (got.token, got.logprob) == (expected.token, pytest.approx(expected.logprob, abs=0.03))
+
+
+def test_a_graph_that_pads_on_the_other_side_is_refused(folders, monkeypatch):
+    monkeypatch.setitem(CACHES, "shared", ConcatenatedCache)
+    with pytest.raises(eio.LoadError, match="other logits in a batch than alone"):
+        load_llm(folders["shared"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("past_key_values.1.key", "state", r'nothing to give to "state".*inputs are "input_ids"'),
+        ("logits", "scores", r'expected input_ids and logits.*outputs are "scores"'),
+        ("present.0.value", "later", r'each present.N.*"later"'),
+    ],
+)
+def test_other_engines_are_refused_with_their_names(folders, tmp_path, old, new, message):
+    folder = shutil.copytree(folders["shared"], tmp_path / "model")
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    for value in (*model.graph.input, *model.graph.output):
+        value.name = new if value.name == old else value.name
+    for names in (side for node in model.graph.node for side in (node.input, node.output)):
+        names[:] = [new if name == old else name for name in names]
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(eio.LoadError, match=message):
+        load_llm(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", None, "cannot read .*config.json"),
+        ("config.json", "{", "config.json.* is not valid JSON"),
+        ("config.json", "[]", "expected a JSON object"),
+        ("config.json", '{"eos_token_id": "2"}', "whole numbers"),
+        ("tokenizer.json", None, "cannot read .*tokenizer.json"),
+        ("tokenizer.json", "{}", "is not a tokenizer"),
+        ("model.onnx", None, "expected one decoder"),
+    ],
+)
+def test_a_broken_folder_names_its_fault(folders, tmp_path, name, content, message):
+    path = shutil.copytree(folders["shared"], tmp_path / "model") / name
+    path.unlink() if content is None else path.write_text(content)
+    with pytest.raises(eio.EngineIOError, match=message):
+        load_llm(path.parent)
+
+
+def test_configs_as_windows_saves_them(folders, tmp_path):
+    folder = shutil.copytree(folders["shared"], tmp_path / "model")
+    for path in folder.glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()), indent=1), "utf-8-sig", newline="\r\n")
+    with load_llm(folder) as llm:
+        assert llm.submit([5, 6], Sampling(max_tokens=3)).result().tokens == greedy([5, 6], 3)
+
+
+@pytest.mark.parametrize("options", [{"slots": 0}, {"context": 257}, {"context": 1}, {"queue": -1}, {"chunk": 0}])
+def test_impossible_options_are_named(load, options):
+    with pytest.raises(eio.ArgumentError, match=next(iter(options))):
+        load(**options)

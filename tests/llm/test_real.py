@@ -1,0 +1,101 @@
+"""The real SmolLM2, in four exports, against transformers."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from engine_io.llm import Sampling, load_llm
+from engine_io.llm.export import export_llm
+from engine_io.llm.tokenizer import Tokenizer
+from tests.cli.invoke import invoke
+from tests.llm import real
+from tests.llm.oracle import prompt_of
+from tests.llm.tiny import make_checkpoint
+
+pytestmark = pytest.mark.heavy
+
+STORY = "The keeper climbed the stairs of the lighthouse, trimmed the wick, and wrote the weather in his log. " * 7
+TEXTS = ["The capital of France is", "Hello", "def add(a,", "a 猫 🙂 and", STORY + "On the eighth night", STORY[:200]]
+COUNTS = [10, 14, 6, 9, 12, 4]
+MESSAGES = [
+    {"role": "user", "content": "Translate 猫,  please.\n"},
+    {"role": "assistant", "content": "Cat."},
+    {"role": "user", "content": "And 🙂?"},
+]
+EXPORTS = {
+    "ours": (real.smol, "shared"),
+    "ours for TensorRT": (lambda: real.smol("tensorrt", 256), "fixed"),
+    "optimum": (real.optimum_export, "concatenated"),
+    "genai": (real.genai_export, "shared"),
+}
+
+
+@pytest.fixture(scope="module")
+def reference():
+    tokenizer = Tokenizer(real.weights(), 512)
+    jobs = [(tokenizer.encode(text), count) for text, count in zip(TEXTS, COUNTS, strict=True)]
+    return jobs, real.transformers(real.weights(), jobs, MESSAGES)
+
+
+def assert_same(generations, expected):
+    for generation, tokens, logprobs in zip(generations, expected["tokens"], expected["logprobs"], strict=True):
+        assert list(generation.result().tokens) == tokens
+        assert [each.logprob for each in generation.result().logprobs] == pytest.approx(logprobs, abs=2e-3)
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize("export", EXPORTS)
+def test_greedy_tokens_are_those_of_transformers_alone_and_together(reference, export, reuse):
+    (jobs, expected), (make, kind) = reference, EXPORTS[export]
+    with load_llm(make(), slots=4, context=256, chunk=48, reuse=reuse) as llm:
+
+        def submit(prompt, count):
+            return llm.submit(prompt, Sampling(max_tokens=count, ignore_eos=True, logprobs=0))
+
+        assert (llm.cache_kind, llm.eos) == (kind, {2})
+        assert llm.tokenizer.chat(MESSAGES) == expected["chat"]
+        assert_same((submit(*job) for job in jobs), expected)
+        assert_same([submit(*job) for job in jobs], expected)
+        assert llm.stats().cached_tokens > len(jobs[4][0]) if reuse else not llm.stats().cached_tokens
+
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "qwen2", "tie_word_embeddings": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+        {"model_type": "mistral", "sliding_window": 128},
+        {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    ],
+    ids=["qwen2", "mistral", "llama3"],
+)
+def test_the_rest_of_the_family_exports_as_transformers_runs_it(tmp_path, changes):
+    checkpoint = make_checkpoint(tmp_path / "checkpoint", **changes)
+    expected = real.transformers(checkpoint, [(prompt_of(100), 8)])
+    for form in ("onnxruntime", "tensorrt"):
+        with load_llm(export_llm(checkpoint, tmp_path / form, form=form)) as llm:
+            assert_same([llm.submit(prompt_of(100), Sampling(max_tokens=8, ignore_eos=True, logprobs=0))], expected)
+
+
+def test_from_the_hub_to_a_real_plan_without_torch(tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from engine_io.cli.main import main; main()"
+    arguments = ["export", real.MODEL, "-o", tmp_path, "--form", "tensorrt", "--dtype", "fp16", "--plan"]
+    real.call(sys.executable, "-c", code, *arguments)
+    with open(tmp_path / "model.plan", "rb") as plan:
+        assert plan.read(4) == b"vtrt"
+        assert plan.seek(0, 2) > 2 * 134e6
+    result = invoke("generate", tmp_path, TEXTS[0], "--max-tokens", "2", "--backend", "onnxruntime")
+    assert result.out == " Paris.\n"
+
+
+def test_the_chat_sample_answers_and_reuses_its_history():
+    sample = Path(__file__).parents[2] / "samples" / "llm_chat.py"
+    questions = "What is the capital of France?\nAnd of Italy?\n"
+    done = subprocess.run([sys.executable, sample, real.smol()], input=questions, capture_output=True, text=True)
+    assert "Paris" in done.stdout and "Rome" in done.stdout, done.stderr
+    first, second = (int(line.split()[0].strip("[")) for line in done.stdout.splitlines() if "from the cache" in line)
+    assert first == 0 and second > 30
