@@ -68,6 +68,7 @@ def gpu(request):
         return
     sim = simulator()
     sim.reset()
+    gc.freeze()  # so that a collection looks only at what the test made, and is quick
     yield sim
     # pytest holds the values of the test's other fixtures until every teardown has run.
     for name in request.node.funcargs:
@@ -76,6 +77,7 @@ def gpu(request):
         if not request.node.stash.get(_FAILED, False):  # a failure's traceback keeps the test's tensors alive
             assert_clean(sim)
     finally:
+        gc.unfreeze()
         sim.reset()
 
 

@@ -8,7 +8,7 @@ import tempfile
 from tests.doubles.cuda.kernels import register_kernel
 from tests.doubles.cuda.status import Misuse
 
-ARGUMENT_BYTES = 1344
+ARGUMENT_BYTES = 1464
 
 # The kernel has one barrier, and what comes before it can be repeated. So each block's threads run up to the barrier,
 # and then all run again, through it. Without the barrier, a thread would write what the block before had left.
@@ -46,11 +46,11 @@ def run_grid():
 
 
 def body(launch):
-    from engine_io.ops.tiling import AXIS, POINTERS, SIZES
+    from engine_io.ops.tiling import AXIS, MOST_AXES, POINTERS, SIZES
 
     (argument,) = launch.params
     word, rank = SIZES.unpack_from(argument, POINTERS.size)
-    axes = list(AXIS.iter_unpack(argument[POINTERS.size + SIZES.size :]))[:rank]
+    axes = list(AXIS.iter_unpack(argument[-MOST_AXES * AXIS.size :]))[:rank]
     on_host = []
     for side, pointer, access in zip((1, 2), POINTERS.unpack_from(argument), (launch.write, launch.read), strict=True):
         if pointer % word:

@@ -36,6 +36,7 @@ def api(failure=CANNOT_FAIL, name=None):
                     gpu.violate(f"{label}: {error}")
             self._trt.log("ERROR", f"{type(self).__name__}::{label}: {reason}")
             if failure is RAISES or failure is CANNOT_FAIL:
+                del self  # a traceback from the real bindings would not hold it
                 raise RuntimeError(f"Error in {label}")
             return failure
 

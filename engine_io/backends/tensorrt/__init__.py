@@ -1,0 +1,1 @@
+"""TensorRT: loading and running plans, and building them. Its Python modules are imported here alone."""

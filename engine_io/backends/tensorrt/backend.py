@@ -1,0 +1,73 @@
+"""A TensorRT plan, loaded on one GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from engine_io.backends.tensorrt.engine import deserialize
+from engine_io.backends.tensorrt.library import Library, Plugins
+from engine_io.backends.tensorrt.plan import CUT_SHORT, Plan
+from engine_io.backends.tensorrt.session import TensorRTSession
+from engine_io.backends.tensorrt.specs import read_specs
+from engine_io.errors import EngineIOError, LoadError
+from engine_io.memory.device import Device
+from engine_io.memory.stream import Stream
+
+
+class TensorRTBackend:
+    """The binder's `Backend`. `source` names the plan in messages; `data` is not kept."""
+
+    name = "tensorrt"
+    repeatable = False
+    run_arrays = None
+
+    def __init__(
+        self, data: memoryview, source: str, device: int = 0, plugins: Plugins = (), allow_host_code: bool = False
+    ) -> None:
+        self.engine: Any = None
+        plan = None
+        try:
+            plan = Plan.of(data)
+            with Device.of(device) as gpu:
+                self.device = gpu.index
+                self._load(plan, gpu, plugins, allow_host_code)
+        except EngineIOError as error:
+            cause = LoadError(CUT_SHORT) if plan and plan.looks_cut else error
+            raise type(cause)(f"cannot load {source}: {cause}") from None
+
+    def _load(self, plan: Plan, gpu: Device, plugins: Plugins, allow_host_code: bool) -> None:
+        self._library = library = Library.for_plan(plan.rtx)
+        library.load_plugins(plugins)
+        self.engine = deserialize(library, plan, gpu.index, allow_host_code)
+        try:
+            self._describe(gpu)
+            return
+        except EngineIOError as error:
+            failure = error.with_traceback(None)  # whose frames hold the engine
+        except RuntimeError:
+            failure = library.failure(LoadError, "TensorRT could not describe the engine")
+        self.close()  # now, while its context is current
+        raise failure
+
+    def _describe(self, gpu: Device) -> None:
+        engine = self.engine
+        self.inputs, self.outputs = read_specs(self._library.module, engine)
+        has_v2 = hasattr(engine, "device_memory_size_v2")
+        self.scratch_bytes: int = engine.device_memory_size_v2 if has_v2 else engine.device_memory_size
+        self.streams_weights = engine.streamable_weights_size > 0
+        self.details: dict[str, object] = {
+            "runtime": self._library.label,
+            "gpu": gpu.name,
+            "profiles": engine.num_optimization_profiles,
+            "scratch_bytes": self.scratch_bytes,
+        }
+
+    def updates_in_place(self, input: str, output: str) -> bool:
+        return self.outputs[output].alias == input
+
+    def open(self, stream: Stream | None) -> TensorRTSession:
+        assert stream is not None
+        return TensorRTSession(self, self._library, stream)
+
+    def close(self) -> None:
+        self.engine = None
