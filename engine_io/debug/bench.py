@@ -1,0 +1,115 @@
+"""Timing an engine, and finding where the time goes."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from engine_io.errors import ArgumentError
+from engine_io.ops.cast import cast as cast_to
+from engine_io.ops.copy import clone
+from engine_io.ops.relayout import relayout
+from engine_io.ops.values import readable
+from engine_io.runtime.engine import Engine
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.layout import NCHW
+from engine_io.types.location import CPU
+
+_TURN = 0.02  # seconds. The ways of running take short turns, so that all meet the same noise.
+_LEAST_TURNS = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The seconds that `engine.run` takes on one feed. `copies`, `compute` and `overhead` add up to `p50`."""
+
+    runs: int
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    copies: float
+    """What a run saves when its tensors are already where, and as, the engine wants them."""
+    compute: float
+    """A run on memory that is bound in advance: the runtime's own time."""
+    overhead: float
+    """The rest: checks, planning, binding and handing back."""
+
+    @property
+    def runs_per_second(self) -> float:
+        """From one caller, who waits for each."""
+        return 1 / self.mean
+
+
+def bench(
+    engine: Engine,
+    feed: Mapping[str, Any],
+    seconds: float = 2.0,
+    runs: int | None = None,
+    warmup: int = 10,
+    cast: bool = False,
+    progress: Callable[[float], object] | None = None,
+) -> Timing:
+    """Time `engine.run(feed)` for about `seconds`, or exactly `runs` times, after `warmup` runs that do not count.
+
+    `progress` is told how much is done, from 0 to 1, between runs.
+    """
+    if not 0 < seconds < math.inf or (runs is not None and runs < 1):
+        raise ArgumentError(f"seconds must be finite and above 0, and runs 1 or more; got {seconds} and {runs}")
+    engine.check(feed, cast)
+    resident = {name: _resident(engine, name, value) for name, value in feed.items() if value is not None}
+    binding = engine.bind(resident, location=engine.location)
+    ways: list[Callable[[], object]] = [partial(engine.run, feed, cast=cast), binding.run]
+    if engine.location is not CPU or any(
+        r.role == "input" and r.action != "in place" for r in engine.explain(feed, cast=cast)
+    ):
+        ways.append(partial(engine.run, resident, location=engine.location))
+    for way in ways * warmup:
+        way()
+    samples = array("d")
+    medians: list[list[float]] = [[] for _ in ways]
+    start, done = perf_counter(), 0.0
+    while done < 1:
+        turns = [_turn(ways[0], runs - len(samples) if runs else math.inf)]
+        turns += [_turn(way, len(turns[0])) for way in ways[1:]]
+        samples.extend(turns[0])
+        for kept, turn in zip(medians, turns, strict=True):
+            kept.append(median(turn))
+        done = len(samples) / runs if runs else min((perf_counter() - start) / seconds, len(medians[0]) / _LEAST_TURNS)
+        if progress:
+            progress(min(done, 1))
+    p50, p90, p99 = np.percentile(samples, [50, 90, 99]).tolist()
+    # Noise can make a part seem longer than the whole, so each is held within the next.
+    shares = [median(part / whole for part, whole in zip(each, medians[0], strict=True)) for each in medians]
+    in_place = p50 * min(shares[2], 1) if len(ways) > 2 else p50
+    compute = min(p50 * shares[1], in_place)
+    return Timing(len(samples), sum(samples) / len(samples), p50, p90, p99, p50 - in_place, compute, in_place - compute)
+
+
+def _turn(way: Callable[[], object], most: float) -> list[float]:
+    """The seconds of each call in one turn."""
+    times: list[float] = []
+    end = perf_counter() + _TURN
+    while len(times) < most:
+        before = perf_counter()
+        way()
+        after = perf_counter()
+        times.append(after - before)
+        if after > end:
+            break
+    return times
+
+
+def _resident(engine: Engine, name: str, value: Any) -> Tensor:
+    """A copy of an input that the engine can read where it is."""
+    spec = engine.inputs[name]
+    tensor = cast_to(readable(value), spec.dtype)
+    return clone(tensor if spec.layout is NCHW else relayout(tensor, spec.layout), spec.location, engine.device)

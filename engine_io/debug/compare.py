@@ -1,0 +1,188 @@
+"""Where two tensors, or two maps of them, differ."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from rich.jupyter import JupyterMixin
+
+from engine_io.debug.chunks import on_host, values_at
+from engine_io.debug.closeness import Deviation, Tolerance, deviation
+from engine_io.debug.families import fold
+from engine_io.debug.rearranged import rearrangement
+from engine_io.debug.sheet import BAD, GOOD, ODD, Cell, Sheet, as_text, counted, number, percent
+from engine_io.errors import ArgumentError, DTypeError, EngineIOError, naming
+from engine_io.ops.values import PYTHON_VALUES, from_values, python_values, readable
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.layout import NCHW
+
+
+@dataclass
+class Difference(Deviation):
+    """How one tensor compares. Where it is missing or its shapes differ, `count` is 0 and there are no figures."""
+
+    problems: list[str] = field(default_factory=list)
+    """Each reason why it fails."""
+    notes: list[str] = field(default_factory=list)
+    """What else there is to know, such as that one side is the other transposed."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+@dataclass(repr=False)
+class Comparison(JupyterMixin):
+    """The result of `compare`. It is true if it is `ok`, and prints as a table."""
+
+    tensors: dict[str, Difference]
+    """By name. The name of a lone tensor is "tensor"."""
+    tolerance: Tolerance
+
+    @property
+    def ok(self) -> bool:
+        return all(difference.ok for difference in self.tensors.values())
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def data(self) -> dict[str, Any]:
+        """All of it as plain values."""
+        tensors = {
+            name: {"ok": each.ok, "share_outside": each.share_outside, **asdict(each)}
+            for name, each in self.tensors.items()
+        }
+        return {"ok": self.ok, **asdict(self.tolerance), "tensors": tensors}
+
+    def sheet(self, title: str = "", folded: bool = True) -> Sheet:
+        """The table. If `folded`, the members of a family that pass take one row, with the worst of their figures."""
+
+        def traits(name: str) -> Hashable:
+            return name if self.tensors[name].problems or self.tensors[name].notes else None
+
+        sheet = Sheet(
+            [["name", "result"], [">outside", ">cosine", ">top-1"], [">max abs", "at", ">max rel", "at"]], title
+        )
+        for group in fold(self.tensors, traits if folded else None):
+            members = [self.tensors[name] for name in group.names]
+            first = members[0]
+            notes: list[Cell] = [*((line, "red") for line in first.problems), *((line, ODD) for line in first.notes)]
+            figures = _figures(members)
+            verdict = ("close" if figures else "equal", GOOD) if first.ok else ("DIFFERS", BAD)
+            sheet.add((group.label, "cyan"), verdict, *figures, notes=notes)
+        failed, limits = sum(not each.ok for each in self.tensors.values()), self.tolerance
+        total = counted(len(self.tensors), "tensor")
+        verdict = (f"Different: {failed:,} of {total}", BAD) if failed else (f"The same: {total}", GOOD)
+        sheet.footer.append((f"{verdict[0]}, with rtol={limits.rtol:g} and atol={limits.atol:g}", verdict[1]))
+        return sheet
+
+    def __rich__(self) -> Sheet:
+        return self.sheet()
+
+    def __repr__(self) -> str:
+        return as_text(self.sheet())
+
+
+def compare(
+    a: Any, b: Any, rtol: float = 1e-3, atol: float = 1e-5, *, equal_nan: bool = True, check_dtype: bool = True
+) -> Comparison:
+    """Hold `a` against the reference `b`: two tensors or arrays, or two mappings of them, which are paired by name.
+
+    Floats pass where |a - b| <= atol + rtol * |b|, and integers only where they are equal. A missing name and another
+    shape fail, and so does another dtype unless `check_dtype` is off. Tensors are compared in logical order, whatever
+    their layouts and locations. Python numbers take the other side's dtype.
+    """
+    tolerance = Tolerance(rtol, atol, equal_nan)
+    if isinstance(a, Mapping) != isinstance(b, Mapping):
+        raise ArgumentError("compare takes two tensors or two mappings, and got one of each; pick a tensor by its name")
+    if not isinstance(a, Mapping):
+        return Comparison({"tensor": _difference(a, b, tolerance, check_dtype)}, tolerance)
+    tensors = {}
+    for name in dict.fromkeys([*a, *b]):
+        mine, theirs = a.get(name), b.get(name)
+        if mine is not None and theirs is not None:
+            try:
+                tensors[str(name)] = _difference(mine, theirs, tolerance, check_dtype)
+            except EngineIOError as error:
+                raise naming(error, "tensor", name) from None
+        elif mine is not theirs:
+            tensors[str(name)] = Difference(problems=[f"missing from {'a' if mine is None else 'b'}"])
+    return Comparison(tensors, tolerance)
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    rtol: float = 1e-3,
+    atol: float = 1e-5,
+    *,
+    equal_nan: bool = True,
+    check_dtype: bool = True,
+) -> None:
+    """`compare`, for a test: unless all is `ok`, raise an AssertionError that holds the table."""
+    __tracebackhide__ = True  # pytest then points at the caller's line
+    comparison = compare(actual, expected, rtol, atol, equal_nan=equal_nan, check_dtype=check_dtype)
+    if not comparison.ok:
+        raise AssertionError(f"the actual values (a) are not close to the expected ones (b)\n{comparison}")
+
+
+def _difference(first: Any, second: Any, tolerance: Tolerance, check_dtype: bool) -> Difference:
+    given = _adopted(first, second), _adopted(second, first)
+    if given[0].logical_shape != given[1].logical_shape and given[0].shape == given[1].shape:
+        # A plain array beside a tensor with a layout is taken for its memory, as a run would take it.
+        given = (
+            given if given[0].layout and given[1].layout else (given[0].with_layout(None), given[1].with_layout(None))
+        )
+    a, b = map(on_host, given)
+    found = Difference(**vars(deviation(a, b, tolerance))) if a.shape == b.shape else Difference()
+    if a.shape != b.shape:
+        found.problems.append(f"the shapes differ: {a.shape} and {b.shape}")
+    if a.dtype is not b.dtype:
+        (found.problems if check_dtype else found.notes).append(f"the dtypes differ: {a.dtype} and {b.dtype}")
+    position = 0
+    if found.first_outside is not None:
+        position = int(np.ravel_multi_index(found.first_outside, a.shape)) if a.shape else 0
+        pair = " and ".join(str(values_at(side, [position])[0]) for side in (a, b))
+        found.problems.append(
+            f"{found.outside:,} of {found.count:,} differ, first at {list(found.first_outside)}: {pair}"
+        )
+    if found.first_nan_mismatch is not None:
+        found.problems.append(
+            f"{found.nan_mismatches:,} NaN on one side only, first at {list(found.first_nan_mismatch)}"
+        )
+    if found.nan_in_both:
+        found.notes.append(f"{found.nan_in_both:,} NaN on both sides")
+    if len({side.layout or NCHW for side in given}) > 1:
+        found.notes.append(
+            f"layouts {given[0].layout or NCHW} and {given[1].layout or NCHW}, compared in logical order"
+        )
+    if (a.shape != b.shape or found.outside > 1) and (sentence := rearrangement(a, b, tolerance, position)):
+        found.notes.append(sentence)
+    return found
+
+
+def _adopted(source: Any, other: Any) -> Tensor:
+    if (
+        isinstance(source, PYTHON_VALUES)
+        and not isinstance(source, np.generic)
+        and not isinstance(other, PYTHON_VALUES)
+    ):
+        with suppress(DTypeError):
+            return from_values(python_values(source, readable(other).dtype))
+    return readable(source)
+
+
+def _figures(members: list[Difference]) -> list[str]:
+    """The worst of each figure, and none for values that are equal."""
+    if not any(each.max_abs or each.outside for each in members):
+        return []
+    by_abs, by_rel = max(members, key=lambda each: each.max_abs), max(members, key=lambda each: each.max_rel)
+    cosine = min((each.cosine for each in members if each.cosine is not None), default=None)
+    top1 = min((each.top1 for each in members if each.top1 is not None), default=None)
+    places = [str(list(at)) if at and len(members) == 1 else "" for at in (by_abs.max_abs_at, by_rel.max_rel_at)]
+    shares = percent(members[0].share_outside), "" if cosine is None else f"{cosine:.6f}", percent(top1)
+    return [*shares, number(by_abs.max_abs, 3), places[0], number(by_rel.max_rel, 3), places[1]]

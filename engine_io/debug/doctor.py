@@ -1,0 +1,83 @@
+"""What this machine has of what engine_io can use, and how to get the rest."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+
+from engine_io import __version__
+from engine_io.backends.tensorrt.library import Library
+from engine_io.debug.sheet import size
+from engine_io.errors import EngineIOError, MissingPackageError
+from engine_io.memory import driver
+from engine_io.memory.device import Device
+from engine_io.memory.kernel import compile_cubin
+from engine_io.ops.ort import onnxruntime
+
+_EXTRAS = {
+    "serve": ["uvicorn", "httptools", "msgspec", "prometheus_client"],
+    "llm": ["tokenizers", "onnx", "jinja2", "huggingface_hub"],
+    "ray": ["ray"],
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    found: bool
+    detail: str
+    """Its version, or else why it is missing and how to get it."""
+
+
+def examine() -> Iterator[Finding]:
+    """Try each part. Backends and the driver are really loaded, since an installed package may still not work."""
+    yield Finding("engine-io", True, __version__)
+    yield Finding("Python", True, f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    yield _tried("NumPy", partial(_versions, "numpy", "ml_dtypes"))
+    yield _tried("ONNX Runtime", lambda: f"{onnxruntime().__version__}, on the CPU")
+    yield _tried("cuda-python", partial(_versions, "cuda-python"))
+    yield (cuda := _tried("NVIDIA driver", _driver))
+    for index in range(driver.device_count() if cuda.found else 0):
+        yield _tried(f"GPU {index}", partial(_gpu, index))
+    yield _tried("NVRTC", _nvrtc)
+    yield _tried("TensorRT", lambda: Library.for_plan(rtx=False).label)
+    yield _tried("TensorRT-RTX", lambda: Library.for_plan(rtx=True).label)
+    yield _tried("plan builder", lambda: Library.for_building().label)
+    for extra, packages in _EXTRAS.items():
+        yield _tried(f"{extra} extra", partial(_versions, *packages, extra=extra))
+
+
+def _tried(name: str, probe: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, True, probe())
+    except EngineIOError as error:
+        return Finding(name, False, str(error))
+
+
+def _versions(*packages: str, extra: str | None = None) -> str:
+    try:
+        return ", ".join(f"{package} {metadata.version(package)}" for package in packages)
+    except metadata.PackageNotFoundError as error:
+        if extra:
+            raise MissingPackageError.of(error.name, extra) from None
+        raise MissingPackageError(f"{error.name} is not installed: pip install {error.name}") from None
+
+
+def _driver() -> str:
+    driver.device_count()
+    version = driver.call("cuDriverGetVersion")
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def _gpu(index: int) -> str:
+    gpu = Device.of(index)
+    return f"{gpu.name}, compute capability {'.'.join(map(str, gpu.capability))}, {size(gpu.total_memory)}"
+
+
+def _nvrtc() -> str:
+    driver.api()
+    compile_cubin('extern "C" __global__ void nothing() {}', (8, 0))
+    return "compiles kernels"

@@ -1,0 +1,122 @@
+"""Random inputs that a model accepts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from engine_io.errors import ShapeError, TensorNameError, quoted
+from engine_io.ops.values import convert, from_values, readable
+from engine_io.runtime.engine import Engine
+from engine_io.tensor.map import TensorMap
+from engine_io.tensor.tensor import Tensor
+from engine_io.types.dtype import DType
+from engine_io.types.layout import NCHW
+from engine_io.types.location import CPU
+from engine_io.types.sizes import Shape, ShapeLike, measure
+from engine_io.types.spec import TensorSpec
+from engine_io.types.tensor_type import Signature, TensorType
+
+_FREE_EXTENT = 32  # a fair sequence, and an image that survives five halvings
+
+
+def random_feed(
+    engine: Engine,
+    shapes: Mapping[str, ShapeLike] | None = None,
+    given: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> TensorMap:
+    """`given`, and random values for each other input that `engine` needs or that `shapes` names.
+
+    A free axis takes its size from `shapes`, from an input that shares its name, or from a profile's best shape.
+    Failing those the first axis is 1, a past is empty and any other is 32. Floats lie in 0..1, and integers are 0 or 1,
+    which any table of ids has rows for. Masks and lengths are ones, and positions count up.
+    """
+    feed = TensorMap({name: readable(value) for name, value in (given or {}).items() if value is not None})
+    known = {name: measure(shape)[0] for name, shape in (shapes or {}).items()}
+    for name in (*known, *feed):
+        if name not in engine.inputs:
+            raise TensorNameError.unknown("input", name, engine.inputs)
+    for name, tensor in feed.items():
+        shape = tensor.shape if engine.inputs[name].layout is NCHW else tensor.logical_shape
+        if known.setdefault(name, shape) != shape:
+            raise ShapeError(
+                f"input {quoted(name)} is given values of shape {shape}, and shape {known[name]}; drop one"
+            )
+    specs = [spec for name, spec in engine.inputs.items() if name in known or not spec.optional]
+    profile, sizes = _profile(specs, known), _sizes(specs, known)
+    known |= {spec.name: _shape(spec, profile, sizes) for spec in specs if spec.name not in known}
+    signature = {spec.name: Signature(TensorType(CPU, NCHW, spec.dtype), known[spec.name]) for spec in specs}
+    engine.check(signature | feed.signature(), cast=True)  # before any memory is spent on a shape that is refused
+    random = np.random.default_rng(seed)
+    return TensorMap(
+        {s.name: feed[s.name] if s.name in feed else _values(s, known[s.name], profile, random) for s in specs}
+    )
+
+
+def _profile(specs: list[TensorSpec], known: Mapping[str, Shape]) -> int:
+    """The first profile that takes the known shapes. If none does, the engine's own check will say why."""
+
+    def takes(spec: TensorSpec, profile: int) -> bool:
+        low, _, high = spec.ranges[profile]
+        return all(least <= n <= most for least, n, most in zip(low, known[spec.name], high, strict=False))
+
+    ranged = [spec for spec in specs if spec.ranges and spec.name in known]
+    profiles = range(len(ranged[0].ranges) if ranged else 0)
+    return next((profile for profile in profiles if all(takes(spec, profile) for spec in ranged)), 0)
+
+
+def _sizes(specs: list[TensorSpec], known: Mapping[str, Shape]) -> dict[object, int]:
+    return {
+        _identity(spec, axis): extent
+        for spec in specs
+        for axis, extent in enumerate(known.get(spec.name, ())[: len(spec.dims)])
+    }
+
+
+def _identity(spec: TensorSpec, axis: int) -> object:
+    """What axes of one size have in common: a name, or else their place in inputs that are declared alike."""
+    name = spec.dims[axis] or ""
+    return name if name[:1].isalpha() and name != "None" and not name.startswith("unk__") else (spec.shape, axis)
+
+
+def _shape(spec: TensorSpec, profile: int, sizes: dict[object, int]) -> Shape:
+    if spec.shape is None:
+        raise ShapeError(f"input {quoted(spec.name)} may have any rank; give its shape, as in --shapes NAME:1x128")
+    shape = list(spec.shape)
+    for axis in (axis for axis, extent in enumerate(shape) if extent < 0):
+        key = _identity(spec, axis)
+        if spec.ranges:
+            low, best, high = (each[axis] for each in spec.ranges[profile])
+            shared = sizes.setdefault(key, best) if isinstance(key, str) else sizes.get(key, best)
+            shape[axis] = shared if low <= shared <= high else best
+        else:
+            shape[axis] = sizes.setdefault(key, _usual_size(key, sizes) if axis else 1)
+    return tuple(shape)
+
+
+def _usual_size(key: object, sizes: Mapping[object, int]) -> int:
+    """A decoder's mask spans its past and its new tokens, on an axis such as "past_sequence_length + 1"."""
+    name = key.lower() if isinstance(key, str) else ""
+    if "total" in name or ("past" in name and "+" in name):
+        return sizes.get("past_sequence_length", 0) + sizes.get("sequence_length", _FREE_EXTENT)
+    return 0 if "past" in name else _FREE_EXTENT
+
+
+def _values(spec: TensorSpec, shape: Shape, profile: int, random: np.random.Generator) -> Tensor:
+    name = spec.name.lower()
+    if spec.value_ranges:
+        values = np.reshape(spec.value_ranges[profile][1], shape)
+    elif "mask" in name:
+        values = np.ones(shape, np.uint8)
+    elif spec.dtype.kind in ("float", "complex"):
+        values = random.random(shape, np.float32)
+    elif "position" in name and shape and spec.dtype.bits >= 32:
+        values = np.broadcast_to(np.arange(shape[-1]), shape).copy()
+    elif spec.dtype is not DType.BOOL and ("length" in name or not shape):
+        values = np.ones(shape, np.uint8)
+    else:
+        values = random.integers(0, 2, shape, np.uint8)
+    return from_values(convert(np.asarray(values), spec.dtype))
