@@ -12,6 +12,7 @@ from engine_io.ops.copy import clone, copy
 from engine_io.ops.create import uninitialised
 from engine_io.ops.values import readable
 from engine_io.runtime.binder import Binder, wait_for
+from engine_io.runtime.checks import as_declared
 from engine_io.runtime.feed import Value, gather
 from engine_io.runtime.inputs import obstacle
 from engine_io.runtime.lane import closed_error
@@ -99,8 +100,9 @@ class Binding:
                 own[name] = uninitialised(outlet.shape, outlet.spec.dtype, self._location, backend.device or 0)
         if unknown and backend.repeatable and not self._frame.plan.state:
             with suppress(EngineError):  # the feed may be a placeholder, which the caller has yet to fill
-                own |= self._plain_run(unknown, None)
-                self._guessed = unknown
+                trial = self._plain_run(unknown, None)
+                self._guessed = [name for name in unknown if as_declared(backend.outputs[name], trial[name].shape)]
+                own |= {name: trial[name] for name in self._guessed}
         return own
 
     def _plain_run(self, outputs: Iterable[str], out: dict[str, Tensor] | None) -> TensorMap:

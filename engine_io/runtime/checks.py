@@ -78,22 +78,26 @@ def check_dtype(spec: TensorSpec, given: Given, cast: bool) -> None:
     raise DTypeError(f"input {quoted(spec.name)}: expected {spec}, got {have} {given.shape}; {way}")
 
 
+def as_declared(spec: TensorSpec, shape: Shape) -> bool:
+    """Whether `shape` has the rank and the fixed axes that the model declares."""
+    declared = spec.shape
+    if declared is None or declared == shape:
+        return True
+    return len(declared) == len(shape) and all(n == m or n < 0 for n, m in zip(declared, shape, strict=True))
+
+
 def check_shape(role: str, spec: TensorSpec, given: Given, layout: Layout) -> Shape:
-    """The logical shape that the engine sees, if its rank and its fixed axes fit."""
-    shape = given.shape_for(layout)
+    """The logical shape that the engine sees, if it is as declared."""
+    shape, declared = given.shape_for(layout), spec.shape or ()
     if layout is NCHW and given.layout and given.layout.padded:
         problem = f'it is padded in layout {given.layout}; convert it with engine_io.relayout(tensor, "NCHW")'
-    elif spec.shape is None:
+    elif as_declared(spec, shape):
         return shape
-    elif len(shape) != len(spec.shape):
-        problem = f"it needs {len(spec.shape)} axes, not {len(shape)}; reshape it"
+    elif len(shape) != len(declared):
+        problem = f"it needs {len(declared)} axes, not {len(shape)}; reshape it"
     else:
-        for axis, fixed in enumerate(spec.shape):
-            if fixed >= 0 and fixed != shape[axis]:
-                problem = f"axis {axis} is fixed at {fixed}"
-                break
-        else:
-            return shape
+        axis = next(axis for axis, fixed in enumerate(declared) if 0 <= fixed != shape[axis])
+        problem = f"axis {axis} is fixed at {declared[axis]}"
     raise ShapeError(f"{role} {quoted(spec.name)}: expected {spec}, got {given.dtype} {shape}; {problem}")
 
 
