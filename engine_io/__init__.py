@@ -11,7 +11,10 @@ __version__ = "0.1.0"
 _HOMES = {
     "backends.load": ["load_engine"],
     "backends.tensorrt.build": ["build_engine"],
-    "debug.compare": ["assert_close", "compare"],
+    "debug.compare": ["Comparison", "assert_close", "compare"],
+    "debug.statistics": ["statistics"],
+    "debug.feeds": ["random_feed"],
+    "debug.bench": ["bench"],
     "debug.show": ["show"],
     "errors": [
         "ArgumentError",
@@ -60,9 +63,13 @@ _HOMES = {
 if TYPE_CHECKING:
     from engine_io.backends.load import load_engine as load_engine
     from engine_io.backends.tensorrt.build import build_engine as build_engine
+    from engine_io.debug.bench import bench as bench
+    from engine_io.debug.compare import Comparison as Comparison
     from engine_io.debug.compare import assert_close as assert_close
     from engine_io.debug.compare import compare as compare
+    from engine_io.debug.feeds import random_feed as random_feed
     from engine_io.debug.show import show as show
+    from engine_io.debug.statistics import statistics as statistics
     from engine_io.errors import ArgumentError as ArgumentError
     from engine_io.errors import BoundsError as BoundsError
     from engine_io.errors import DeviceError as DeviceError

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from engine_io.backends.source import ModelLike, Source
@@ -27,6 +28,9 @@ def load_engine(
     contexts: int | None = None,
     graphs: bool = True,
     check_dims: bool = True,
+    record: str | os.PathLike[str] | None = None,
+    record_all: bool = False,
+    record_limit: int = 2**30,
     **build_options: Any,
 ) -> Engine:
     """Load a TensorRT plan, which runs on GPU `device`, or an ONNX model.
@@ -35,15 +39,23 @@ def load_engine(
     a cached plan first, by `build_options` as `build_engine` takes them. `allow_host_code` lets a plan run the native
     code that it carries. `contexts` bounds the runs in progress at once, `graphs=False` turns CUDA graphs off, and
     `check_dims=False` lets inputs disagree on a dimension that the model names alike.
+
+    `record` is a folder for the feeds and outputs of runs that fail or give NaN, or with `record_all` of every run. It
+    holds at most `record_limit` bytes of them.
     """
     for name, count in (("threads", threads), ("contexts", contexts)):
         if count is not None and (type(count) is not int or count < 1):
             raise ArgumentError(f"{name} must be a whole number of 1 or more, got {quoted(count)}")
-    if backend is not None and str(backend).lower() not in _BACKENDS:
-        raise ArgumentError(f'unknown backend {quoted(backend)}; use "onnxruntime" or "tensorrt"')
     source = Source.of(path_or_bytes)
-    planned = is_plan(source.data) or (source.path is not None and source.path.suffix.lower() in _PLAN_SUFFIXES)
-    chosen = _BACKENDS[backend.lower()] if backend else "tensorrt" if planned else "onnxruntime"
+    planned, chosen = _is_plan(source), choose_backend(source, backend)
+    make: Callable[[Backend, int | None, bool, bool], Engine] = Engine
+    if record is not None:
+        from engine_io.runtime.recorder import Recorder
+        from engine_io.runtime.recording import RecordingEngine
+
+        make = partial(RecordingEngine, Recorder(record, record_all, record_limit))
+    elif record_all:
+        raise ArgumentError("record_all needs record=, the folder to write to")
     if build_options and (planned or chosen != "tensorrt"):
         raise ArgumentError(
             f'{listed(build_options)}: other options are for building an ONNX model with backend="tensorrt"'
@@ -67,4 +79,17 @@ def load_engine(
         from engine_io.backends.onnxruntime import OnnxRuntimeBackend
 
         opened = OnnxRuntimeBackend(source, threads)
-    return Engine(opened, contexts, graphs, check_dims)
+    return make(opened, contexts, graphs, check_dims)
+
+
+def choose_backend(source: Source, backend: str | None) -> str:
+    """The backend that is asked for; by default TensorRT for a plan, and ONNX Runtime for anything else."""
+    if backend is None:
+        return "tensorrt" if _is_plan(source) else "onnxruntime"
+    if str(backend).lower() not in _BACKENDS:
+        raise ArgumentError(f'unknown backend {quoted(backend)}; use "onnxruntime" or "tensorrt"')
+    return _BACKENDS[backend.lower()]
+
+
+def _is_plan(source: Source) -> bool:
+    return is_plan(source.data) or (source.path is not None and source.path.suffix.lower() in _PLAN_SUFFIXES)

@@ -6,12 +6,13 @@ import threading
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from engine_io.errors import ArgumentError, EngineError, quoted
 from engine_io.memory.address import Array
 from engine_io.memory.stream import Stream
 from engine_io.runtime.backend import Backend
+from engine_io.runtime.family import Family
 from engine_io.runtime.feed import Value, gather, gather_shape_values, gather_targets
 from engine_io.runtime.lane import MOST_PLANS, Lanes, closed_error
 from engine_io.runtime.plan import Plan, Planner
@@ -19,7 +20,8 @@ from engine_io.tensor.map import TensorMap, deferred_map
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import Location
 
-Key = tuple[object, ...]
+_T = TypeVar("_T")
+Key = tuple[Any, ...]
 Job = tuple[Key, Plan, dict[str, Value], dict[str, Tensor], Any]
 """A run that has passed its checks: the arguments of `Binder.execute`."""
 
@@ -32,6 +34,7 @@ class Binder:
         self.planner = Planner(backend, check_dims)
         self.lanes = Lanes(backend, lanes, graphs)
         self._plans: dict[Key, Plan] = {}
+        self._families: dict[Key, Family] = {}
         self._planning = threading.Lock()
         self._closed = False
 
@@ -48,22 +51,26 @@ class Binder:
         targets = {} if out is None else gather_targets(self.backend, out, values, parts)
         key = tuple(parts)
         try:
-            return key, self._plans[key], values, targets, stream
-        except KeyError:
-            pass
+            plan = self._plans.get(key)
         except TypeError:
-            raise ArgumentError(
-                f"outputs= and location= take names, got {quoted(outputs)}, {quoted(location)}"
-            ) from None
-        if self._closed:
-            raise closed_error()
-        return (
-            key,
-            self._remember(key, self.planner.plan(values, targets, outputs, location, cast)),
-            values,
-            targets,
-            stream,
-        )
+            raise ArgumentError(f"expected names, got outputs={quoted(outputs)}, location={quoted(location)}") from None
+        if plan:
+            return key, plan, values, targets, stream
+        kind = family = None
+        if out is None and self.backend.device is None:
+            extents = [extent for shape in key[4::3] for extent in shape]
+            parts[4::3] = map(len, key[4::3])
+            family = self._families.get(kind := tuple(parts))
+            plan = family and family.plan_for(extents)
+        if not plan:
+            plan = self.planner.plan(values, targets, outputs, location, cast)
+            if family:
+                plan.runs_to_guess = min(1, plan.runs_to_guess)
+            elif kind and plan.direct and not plan.converting:
+                relative = replace(plan, runs_to_guess=0)
+                self._remember(self._families, kind, Family(relative, self.backend.inputs, self.planner.check_dims))
+            self._remember(self._plans, key, plan)
+        return key, plan, values, targets, stream
 
     def execute(
         self, key: Key, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor], stream: Any
@@ -99,7 +106,7 @@ class Binder:
         if not left:
             seen = {name: tensor.shape for name, tensor in result.items() if name not in plan.targets}
             if guesses := self.planner.guesses(plan, seen):
-                self._remember(key, replace(plan, guesses=guesses, direct=False))
+                self._remember(self._plans, key, replace(plan, guesses=guesses, direct=False))
 
     def _without_presuming(
         self, key: Key, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor]
@@ -113,20 +120,21 @@ class Binder:
             self.planner.unguessable.update(wrong or plan.guesses)
             self._forget()
         else:
-            self._remember(key, cautious)
+            self._remember(self._plans, key, cautious)
         return result
 
-    def _remember(self, key: Key, plan: Plan) -> Plan:
+    def _remember(self, cache: dict[Key, _T], key: Key, value: _T) -> None:
         with self._planning:
-            if len(self._plans) >= MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
-            if not self._closed:
-                self._plans[key] = plan
-        return plan
+            if self._closed:
+                raise closed_error()
+            if len(cache) >= MOST_PLANS:
+                del cache[next(iter(cache))]
+            cache[key] = value
 
     def _forget(self) -> None:
         with self._planning:
             self._plans.clear()
+            self._families.clear()
 
     def close(self) -> None:
         self._closed = True

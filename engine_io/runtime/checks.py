@@ -15,7 +15,7 @@ from engine_io.types.location import CPU, GPU, Location
 from engine_io.types.sizes import Shape
 from engine_io.types.spec import TensorSpec
 
-_UNNAMED = frozenset({None, "?", "*", "-1", "None"})  # what exporters write for an axis that has no name
+UNNAMED = frozenset({None, "?", "*", "-1", "None"})  # what exporters write for an axis that has no name
 
 
 class Given(NamedTuple):
@@ -120,7 +120,7 @@ def check_dims(specs: Mapping[str, TensorSpec], shapes: Mapping[str, Shape]) -> 
     seen: dict[str | None, tuple[str, int]] = {}
     for name, shape in shapes.items():
         for dim, extent in zip(specs[name].dims, shape, strict=False):
-            if dim not in _UNNAMED and (first := seen.setdefault(dim, (name, extent)))[1] != extent:
+            if dim not in UNNAMED and (first := seen.setdefault(dim, (name, extent)))[1] != extent:
                 raise ShapeError(
                     f"input {quoted(name)}: expected {specs[name]} with {quoted(dim)} = {first[1]} as in input "
                     f"{quoted(first[0])}, got {shape} with {quoted(dim)} = {extent}; make them agree or, if the model "

@@ -26,7 +26,8 @@ _ndarray = np.ndarray
 
 
 def gather(backend: Backend, feed: Any, key: list[object]) -> dict[str, Value]:
-    """The values of a feed. All that a plan depends on is added to `key`."""
+    """The values of a feed. Three items are added to `key` for each: its name, its shape, and all else that a plan
+    depends on."""
     values: dict[str, Value] = {}
     try:
         items = feed.items()
@@ -41,7 +42,9 @@ def gather(backend: Backend, feed: Any, key: list[object]) -> dict[str, Value]:
                 continue
             value = _admit(backend, name, value)
             if type(value) is Tensor:
-                key.append(_placement(value))
+                key += name, value.shape, _placement(value)
+                values[name] = value
+                continue
         key += name, value.shape, value.dtype
         values[name] = value
     return values
@@ -75,7 +78,14 @@ def _adopt(value: Any, backend: Backend, name: str) -> Value:
 
 def _placement(tensor: Tensor) -> tuple[object, ...]:
     alignment = DEVICE_ALIGNMENT if tensor.location is GPU else max(1, tensor.dtype.bits >> 3)
-    return tensor.location, tensor.device, tensor.contiguous, tensor.ptr % alignment == 0, tensor._declared
+    return (
+        tensor.dtype,
+        tensor.location,
+        tensor.device,
+        tensor.contiguous,
+        tensor.ptr % alignment == 0,
+        tensor._declared,
+    )
 
 
 def gather_shape_values(names: list[str], values: dict[str, Value], key: list[object], stream: Any) -> None:
@@ -102,6 +112,6 @@ def gather_targets(backend: Backend, out: Any, values: dict[str, Value], key: li
                 targets[name] = target = writable(value)
             except EngineIOError as error:
                 raise naming(error, "output", name) from None
-            key += _placement(target), name, target.shape, target.dtype
+            key += name, target.shape, _placement(target)
     key.append(shared_memory(values, targets))
     return targets

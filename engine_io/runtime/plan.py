@@ -25,7 +25,7 @@ from engine_io.types.sizes import Shape
 _SMALL_ON_HOST = 2**15
 _SMALL_ON_DEVICE = 2**24
 
-_RUNS_BEFORE_A_GUESS = 8  # about where fixing a host plan's memory has paid for itself
+RUNS_BEFORE_A_GUESS = 8  # about where fixing a host plan's memory has paid for itself
 
 
 class Target(NamedTuple):
@@ -89,7 +89,7 @@ class Planner:
 
     def __init__(self, backend: Backend, check_dims: bool) -> None:
         self.backend = backend
-        self._check_dims = check_dims
+        self.check_dims = check_dims
         self._profiles = max((len(spec.layouts) for spec in backend.inputs.values()), default=1)
         self._aliases = {name: spec.alias for name, spec in backend.outputs.items() if spec.alias is not None}
         on_device = backend.device is not None
@@ -112,7 +112,7 @@ class Planner:
         for name, each in given.items():
             checks.check_dtype(specs[name], each, cast)
         profile, shapes = checks.choose_profile(specs, self._profiles, given, values)
-        if self._check_dims:
+        if self.check_dims:
             checks.check_dims(specs, shapes)
         return profile, shapes
 
@@ -164,7 +164,7 @@ class Planner:
         )
         plan = Plan(profile, shapes, shape_values, routes, wanted, location, planned, state, aliases, small, direct)
         if backend.repeatable and not (state or fixed):
-            plan.runs_to_guess = _RUNS_BEFORE_A_GUESS
+            plan.runs_to_guess = RUNS_BEFORE_A_GUESS
         return plan
 
     def _shape_value(self, name: str, value: Value, given: Given, cast: bool) -> Array:

@@ -77,8 +77,11 @@ def test_seeded_random_numbers_are_never_drawn_twice():
 
 def test_inputs_that_disagree_on_a_dimension_are_refused_unless_that_is_switched_off():
     feed = {"a": np.ones((1, 3), np.float32), "b": np.ones((4, 3), np.float32)}
-    with pytest.raises(eio.ShapeError, match=r'"b".*"N" = 1.*"a".*"N" = 4.*check_dims=False'):
-        load(SUBTRACT).run(feed)
+    engine = load(SUBTRACT)
+    for count in (2, 3):  # shapes that are new to an engine that knows their like
+        assert engine.run(dict.fromkeys("ab", np.ones((count, 3), np.float32)))["y"].shape == (count, 3)
+        with pytest.raises(eio.ShapeError, match=r'"b".*"N" = 1.*"a".*"N" = 4.*check_dims=False'):
+            engine.run(feed)
     assert load(SUBTRACT, check_dims=False).run(feed)["y"].shape == (4, 3)
 
 
