@@ -11,10 +11,12 @@ from engine_io.ops.walk import Axis, simplify
 from engine_io.types.sizes import Shape
 
 NAME = "strided_copy"
-THREADS, TILE_BYTES, MOST_WORDS, MOST_AXES = 256, 16384, 4096, 33
+THREADS, WORD_BITS, TILE_BYTES, MOST_AXES = 256, 12, 16384, 33
 WIDEST_WORD = 16
-POINTERS, SIZES, AXIS = Struct("=QQ"), Struct("=II"), Struct("=3q4I")
-"""The kernel's argument: these two, and then `MOST_AXES` of the third."""
+POINTERS, SIZES, STEP, AXIS = Struct("=QQ"), Struct("=II"), Struct("=qII"), Struct("=3qII")
+"""The kernel's argument is the first two, `WORD_BITS` steps for each side, and `MOST_AXES` axes."""
+
+_OUTSIDE = STEP.pack(0, 0, 1 << 16)  # a place that no tile holds
 
 
 @cache
@@ -29,13 +31,23 @@ def tile(shape: Shape, dst_strides: Shape, src_strides: Shape, itemsize: int, al
     word = gcd(alignment, run, *(axis.dst for axis in axes), *(axis.src for axis in axes))
     axes = _tiled_first([Axis(run // word, word, word), *axes] if run > word else axes)
     reading = sorted(range(3), key=lambda at: _source_pace(axes[at]))
-    bits = _share_bits(axes, reading, min(MOST_WORDS, TILE_BYTES // word).bit_length() - 1)
+    bits = _share_bits(axes, reading, min(WORD_BITS, (TILE_BYTES // word).bit_length() - 1))
     tiles = [-(-axis.extent >> spanned) for axis, spanned in zip(axes, bits, strict=True)]
-    packed = b""
-    for at, (extent, dst, src) in enumerate(axes):
-        src_shift = sum(bits[before] for before in reading[: reading.index(at)]) if at < 3 else 0
-        packed += AXIS.pack(extent, dst // word, src // word, tiles[at], bits[at], sum(bits[:at]), src_shift)
-    return prod(tiles), SIZES.pack(word, len(axes)) + packed.ljust(MOST_AXES * AXIS.size, b"\0")
+    dst, src = [axis.dst // word for axis in axes], [axis.src // word for axis in axes]
+    packed = b"".join(map(AXIS.pack, [axis.extent for axis in axes], dst, src, tiles, bits))
+    steps = _steps([0, 1, 2], dst, bits) + _steps(reading, src, bits)
+    return prod(tiles), SIZES.pack(word, len(axes)) + steps + packed.ljust(MOST_AXES * AXIS.size, b"\0")
+
+
+def _steps(order: list[int], strides: list[int], bits: list[int]) -> bytes:
+    """What each bit of a word's number stands for, when the tile's axes are counted through in `order`."""
+    steps = []
+    for at in order:
+        for bit in range(bits[at]):
+            slot = 1 << sum(bits[:at]) + bit
+            spare = slot >> max(5, bits[0])  # one unused slot a row spreads a column over the memory's 32 banks
+            steps.append(STEP.pack(strides[at] << bit, slot + spare, slot << at))
+    return b"".join(steps) + _OUTSIDE * (WORD_BITS - len(steps))
 
 
 def _source_pace(axis: Axis) -> float:

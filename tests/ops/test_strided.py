@@ -89,10 +89,13 @@ def test_large_overlapping_views_read_the_old_values(location):
     assert_same(tensor, values.T)
 
 
-def test_a_tile_spans_the_fastest_axis_of_both_sides():
+def test_a_warp_reads_and_writes_neighbouring_words_and_uses_every_bank():
     _, argument = tiling.tile((8, 3136, 64), (200704, 64, 1), (200704, 1, 3136), 4, 16)
-    axes = list(tiling.AXIS.iter_unpack(argument[tiling.SIZES.size :]))
-    assert [(dst, src, 2**bits) for _, dst, src, _, bits, *_ in axes[:2]] == [(1, 3136, 64), (64, 1, 64)]
+    steps = np.frombuffer(argument, "i8, u4, u4", 2 * tiling.WORD_BITS, tiling.SIZES.size).reshape(2, -1)
+    lanes = np.arange(32)[:, None] >> np.arange(5) & 1
+    for side in steps[:, :5]:
+        assert (lanes @ side["f0"]).tolist() == list(range(32))
+        assert sorted(lanes @ side["f1"] % 32) == list(range(32))
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)])
