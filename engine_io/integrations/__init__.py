@@ -1,0 +1,1 @@
+"""Engines inside other servers: Triton's Python backend and Ray Serve."""

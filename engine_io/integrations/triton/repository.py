@@ -1,0 +1,108 @@
+"""Writing a Triton model repository from an engine's own inputs and outputs."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from engine_io.backends.load import load_engine
+from engine_io.backends.onnx_graph import read_graph
+from engine_io.backends.source import Source
+from engine_io.backends.tensorrt.plan import is_plan
+from engine_io.errors import ArgumentError, FileError, ShapeError, quoted
+from engine_io.integrations.naming import model_name
+from engine_io.integrations.triton.config import model_config, pbtxt
+from engine_io.llm import is_llm_folder, load_llm, tensors
+
+_MODEL_PY = """from engine_io.integrations.triton import {parent}
+
+
+class TritonPythonModel({parent}):
+"""
+
+
+def write_repository(
+    model: str | os.PathLike[str],
+    repository: str | os.PathLike[str],
+    name: str | None = None,
+    *,
+    max_batch: int = 0,
+    streaming: bool = True,
+    cast: bool = False,
+    **options: Any,
+) -> Path:
+    """Add a copy of `model` to `repository`, with its config.pbtxt and model.py, and return its folder there.
+
+    `max_batch` turns Triton's dynamic batching on, for an engine whose rows are independent. A language model's folder
+    makes a decoupled model, which Triton serves over gRPC; without `streaming`, one that answers over HTTP too.
+    `options` are for `load_engine` or `load_llm`, here and in Triton.
+    """
+    model = Path(model).expanduser()
+    name = model_name(model) if name is None else name
+    if not name.isprintable() or not name or name.startswith(".") or {*name} & {*"/\\"}:
+        raise ArgumentError(f"a model's name must do as a folder's, got {quoted(name)}; pass --name")
+    target = Path(repository).expanduser() / name
+    if target.exists():
+        raise FileError(f"{quoted(str(target))} exists already; remove it, or pass another --name")
+    if target.resolve().is_relative_to(model.resolve()):
+        raise ArgumentError(f"the repository cannot be inside {quoted(str(model))}, which is copied into it")
+    plugins = [os.path.abspath(plugin) for plugin in options.pop("plugins", ())]
+    options = {key: value for key, value in options.items() if value is not None} | (
+        {"plugins": plugins} if plugins else {}
+    )
+    fields: dict[str, Any]
+    if is_llm_folder(model):
+        parent, fields = "LanguageModel", {"path": "files", "options": options}
+        config = _language_config(model, name, streaming, options)
+    else:
+        parent, fields = "EngineModel", {"path": f"files/{model.name}", "options": options, "cast": cast}
+        config = _engine_config(model, name, max_batch, options)
+    source = _MODEL_PY.format(parent=parent) + "".join(f"    {key} = {value!a}\n" for key, value in fields.items())
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".", dir=target.parent) as scratch:  # so that no half-written model is left
+            draft = Path(scratch, name)
+            _copy(model, draft / "1" / "files")
+            (draft / "1" / "model.py").write_text(source, encoding="utf-8")
+            (draft / "config.pbtxt").write_text(pbtxt(config), encoding="utf-8")
+            draft.rename(target)
+    except OSError as error:
+        raise FileError.of(error, "write", target) from None
+    return target
+
+
+def _engine_config(model: Path, name: str, max_batch: int, options: dict[str, Any]) -> dict[str, Any]:
+    with load_engine(model, **options) as engine:
+        for spec in (*engine.inputs.values(), *engine.outputs.values()):
+            if spec.shape is None:
+                raise ShapeError(f"Triton needs the rank of {quoted(spec.name)}, and the model does not declare it")
+        config = model_config(name, engine.inputs, engine.outputs, max_batch) | _placement(engine.backend)
+    return config | ({"dynamic_batching": {}} if max_batch else {})
+
+
+def _language_config(model: Path, name: str, streaming: bool, options: dict[str, Any]) -> dict[str, Any]:
+    with load_llm(model, **options) as llm:
+        config = model_config(name, tensors.INPUTS, tensors.OUTPUTS, llm.slots) | _placement(llm.engine.backend)
+    if streaming:
+        return config | {"model_transaction_policy": {"decoupled": True}}
+    return config | {"dynamic_batching": {}, "input": [each | {"allow_ragged_batch": True} for each in config["input"]]}
+
+
+def _placement(backend: str) -> dict[str, Any]:
+    return {"backend": "python", "instance_group": [{"kind": "KIND_GPU" if backend == "tensorrt" else "KIND_CPU"}]}
+
+
+def _copy(model: Path, folder: Path) -> None:
+    """A folder whole, or a file with those that hold its weights."""
+    if model.is_dir():
+        shutil.copytree(model, folder, ignore=shutil.ignore_patterns(".*"))
+        return
+    data = Source.of(model).data
+    for name in (model.name, *(() if is_plan(data) else read_graph(data).external)):
+        if not (folder / name).resolve().is_relative_to(folder.resolve()):
+            raise ArgumentError(f"the model keeps weights outside its own folder, in {quoted(name)}; move them there")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(model.parent / name, folder / name)

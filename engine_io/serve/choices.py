@@ -1,0 +1,89 @@
+"""One answer as the OpenAI API spells it, whole or a chunk at a time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from engine_io.llm import Chunk, Logprob
+from engine_io.serve.exchange import gone
+
+if TYPE_CHECKING:
+    from engine_io.llm.tokenizer import Tokenizer
+
+_REASONS = {None: None, "eos": "stop", "stop": "stop", "length": "length"}
+_LEAST = -9999.0  # OpenAI's log-probability for an impossible token: JSON has no infinity
+
+
+class Choice(ABC):
+    """`tokens` counts those that have been spelled."""
+
+    def __init__(self, index: int, tokenizer: Tokenizer) -> None:
+        self.tokens = 0
+        self._index, self._tokenizer = index, tokenizer
+
+    def spell(self, chunk: Chunk) -> dict[str, Any]:
+        if chunk.finish == "cancelled":
+            raise gone()
+        content, logprobs = self._content(chunk.text), self._logprobs(chunk.logprobs) if chunk.logprobs else None
+        self.tokens += len(chunk.tokens)
+        return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": _REASONS[chunk.finish]}
+
+    @abstractmethod
+    def _content(self, text: str) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _logprobs(self, logprobs: Sequence[Logprob]) -> dict[str, Any]: ...
+
+
+class TextChoice(Choice):
+    def __init__(self, index: int, tokenizer: Tokenizer, echo: str) -> None:
+        super().__init__(index, tokenizer)
+        self._echo, self._offset = echo, 0
+
+    def _content(self, text: str) -> dict[str, Any]:
+        return {"text": text if self.tokens else self._echo + text}
+
+    def _logprobs(self, logprobs: Sequence[Logprob]) -> dict[str, Any]:
+        offsets = []
+        for each in logprobs:  # a character is counted at its first byte
+            offsets.append(self._offset)
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.piece_bytes(each.token))
+        return {
+            "tokens": [self._piece(each.token) for each in logprobs],
+            "token_logprobs": [max(each.logprob, _LEAST) for each in logprobs],
+            "top_logprobs": [
+                {self._piece(token): max(value, _LEAST) for token, value in (*each.top, (each.token, each.logprob))}
+                for each in logprobs
+            ],
+            "text_offset": offsets,
+        }
+
+    def _piece(self, token: int) -> str:
+        """Part of a character is given by its bytes, so that two such tokens do not share a key."""
+        raw = self._tokenizer.piece_bytes(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+class ChatChoice(Choice):
+    def __init__(self, index: int, tokenizer: Tokenizer, streaming: bool) -> None:
+        super().__init__(index, tokenizer)
+        self._key = "delta" if streaming else "message"
+
+    def _content(self, text: str) -> dict[str, Any]:
+        return {self._key: {"content": text} if self.tokens else {"role": "assistant", "content": text}}
+
+    def _logprobs(self, logprobs: Sequence[Logprob]) -> dict[str, Any]:
+        content = [
+            self._entry(each.token, each.logprob) | {"top_logprobs": [self._entry(*top) for top in each.top]}
+            for each in logprobs
+        ]
+        return {"content": content}
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        piece, raw = self._tokenizer.piece(token), self._tokenizer.piece_bytes(token)
+        return {"token": piece, "logprob": max(logprob, _LEAST), "bytes": [*raw]}

@@ -1,0 +1,144 @@
+"""Requests and responses of the Open Inference Protocol, in JSON and in its binary extension, as TensorMaps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from engine_io.errors import EngineIOError, FormatError, LimitError, TensorNameError, naming, quoted
+from engine_io.limits import MAX_TENSORS
+from engine_io.memory.address import Array
+from engine_io.serve.documents import read_json
+from engine_io.serve.wire import Entry, Parameters, read_tensor, write_tensor
+from engine_io.tensor.map import TensorMap, deferred_map
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+"""The HTTP header that gives the length of the JSON, where binary tensors follow it."""
+
+Body = bytes | bytearray | memoryview
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Message:
+    """A decoded request or response."""
+
+    tensors: TensorMap
+    """Binary tensors are views of the body, unless they were misaligned there."""
+    id: str | None
+    parameters: dict[str, Any]
+    outputs: dict[str, bool] | None = None
+    """The outputs that a request names, and whether each is wanted in binary. `None` asks for all."""
+
+
+class _Wanted(msgspec.Struct, gc=False):
+    name: str
+    parameters: Parameters | None = None
+
+
+class _Request(msgspec.Struct, gc=False):
+    inputs: list[Entry]
+    outputs: list[_Wanted] | None = None
+    id: str | None = None
+    parameters: dict[str, bool | int | float | str | None] | None = None
+
+
+class _Response(msgspec.Struct, gc=False):
+    outputs: list[Entry]
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+_REQUEST, _RESPONSE = msgspec.json.Decoder(_Request), msgspec.json.Decoder(_Response)
+
+
+def decode_request(body: Body, json_length: int | str | None = None) -> Message:
+    """Read an inflated body. `json_length` is the value of the header Inference-Header-Content-Length, if any."""
+    request, binary = _open(body, json_length, _REQUEST)
+    message = Message(_read(request.inputs, binary, "input"), request.id, request.parameters or {})
+    default = message.parameters.get("binary_data_output", False)
+    if type(default) is not bool:
+        raise FormatError(f'parameter "binary_data_output": expected true or false, got {quoted(default)}')
+    if request.outputs:
+        message.outputs = {}
+        for wanted in request.outputs:
+            own = wanted.parameters.binary_data if wanted.parameters else None
+            message.outputs[wanted.name] = default if own is None else own
+    return message
+
+
+def decode_response(body: Body, json_length: int | str | None = None) -> Message:
+    """Read a server's answer, as `decode_request` reads a request."""
+    response, binary = _open(body, json_length, _RESPONSE)
+    return Message(_read(response.outputs, binary, "output"), response.id, response.parameters or {})
+
+
+def encode_response(
+    model: str, outputs: Mapping[str, Any], request: Message, version: str = "1"
+) -> tuple[bytes, int | None]:
+    """The body that answers `request` with those of `outputs` that it asks for, and the length of its JSON: the value
+    for the header Inference-Header-Content-Length, or `None` if the body is all JSON."""
+    document: dict[str, Any] = {"model_name": model, "model_version": version}
+    if request.id is not None:
+        document["id"] = request.id
+    wanted = request.outputs or dict.fromkeys(outputs, request.parameters.get("binary_data_output", False))
+    return _write(document, "output", outputs, wanted)
+
+
+def encode_request(
+    inputs: Mapping[str, Any], outputs: Iterable[str] = (), binary: bool = True, id: str | None = None
+) -> tuple[bytes, int | None]:
+    """The body that asks for `outputs`, by default all, and the length of its JSON as `encode_response` gives it."""
+    document: dict[str, Any] = {"parameters": {"binary_data_output": binary}}
+    if id is not None:
+        document["id"] = id
+    if named := [{"name": name} for name in outputs]:
+        document["outputs"] = named
+    return _write(document, "input", inputs, {name: binary for name, value in inputs.items() if value is not None})
+
+
+def _open(body: Body, json_length: int | str | None, decoder: msgspec.json.Decoder[T]) -> tuple[T, memoryview]:
+    view = memoryview(body)
+    try:
+        end = len(view) if json_length is None else int(json_length)
+    except ValueError:
+        end = 0
+    if json_length is not None and not 0 < end <= len(view):
+        raise FormatError(f"{JSON_LENGTH}: expected 1 to {len(view)}, the body's length, got {quoted(json_length)}")
+    return read_json(view[:end].tobytes(), decoder), view[end:]
+
+
+def _read(entries: list[Entry], binary: memoryview, role: str) -> TensorMap:
+    if len(entries) > MAX_TENSORS:
+        raise LimitError(f"a message has at most {MAX_TENSORS} tensors, got {len(entries)}")
+    arrays: dict[str, Array] = {}
+    offset = 0
+    for entry in entries:
+        try:
+            if entry.name in arrays:
+                raise TensorNameError("it is given twice")
+            arrays[entry.name], offset = read_tensor(entry, binary, offset)
+        except EngineIOError as error:
+            raise naming(error, role, entry.name) from None
+    if offset < len(binary):
+        raise FormatError(f"the body has {len(binary)} bytes after its JSON, and its tensors take only {offset}")
+    return deferred_map(dict.copy, arrays)
+
+
+def _write(
+    document: dict[str, Any], role: str, tensors: Mapping[str, Any], wanted: dict[str, bool]
+) -> tuple[bytes, int | None]:
+    binary: list[Any] = []
+    document[role + "s"] = entries = []
+    for name, as_binary in wanted.items():
+        if (value := tensors.get(name)) is None:
+            raise TensorNameError.unknown(role, name, tensors)
+        try:
+            entries.append(write_tensor(name, value, binary if as_binary else None))
+        except EngineIOError as error:
+            raise naming(error, role, name) from None
+    text = msgspec.json.encode(document)
+    return (b"".join([text, *binary]), len(text)) if binary else (text, None)

@@ -1,0 +1,131 @@
+"""Reading the body of an OpenAI request: its prompts, and how to sample. `Sampling` checks the values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from engine_io.errors import quoted
+from engine_io.limits import MAX_CHOICES
+from engine_io.llm import LLM, Generation, ParameterError, Sampling
+from engine_io.llm.parameters import items, switch, whole
+
+Body = dict[str, Any]
+
+FIELDS = {  # a parameter, and the field of Sampling that it sets; of two for one field, the later wins
+    **{name: name for name in ("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")},
+    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos")},
+    "max_completion_tokens": "max_tokens",
+    "stop_token_ids": "stop_tokens",
+}
+
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {  # a parameter that would change the answer, and the values that do not
+    # OpenAI's own
+    "audio": (),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "response_format": ({"type": "text"},),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+    # Those of vLLM, TensorRT-LLM and llama.cpp
+    **dict.fromkeys(["allowed_token_ids", "bad_words", "documents"], ([],)),
+    **dict.fromkeys(["chat_template", "grammar", "json_schema", "structured_outputs"], ()),
+    **dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex"], ()),
+    **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens"], ()),
+    **dict.fromkeys(["continue_final_message", "include_stop_str_in_output", "mirostat", "use_beam_search"], (False,)),
+    **dict.fromkeys(["add_generation_prompt", "skip_special_tokens"], (True,)),
+    **dict.fromkeys(["length_penalty", "repeat_penalty", "typical_p"], (1,)),
+    "chat_template_kwargs": ({},),
+}
+
+
+def read_sampling(body: Body, logprobs: Any = None) -> Sampling:
+    for name, harmless in UNSUPPORTED.items():
+        if name in body and body[name] not in harmless:
+            raise ParameterError(name, f"not supported by this server, got {quoted(body[name])}; leave it out")
+    fields: Body = {"temperature": 1.0} | {field: body[name] for name, field in FIELDS.items() if name in body}
+    if fields.get("top_k") == -1:  # vLLM's way to turn it off
+        del fields["top_k"]
+    bias = body.get("logit_bias", {})
+    if isinstance(bias, dict):
+        bias = {int(token) if token.isdecimal() and len(token) < 12 else token: by for token, by in bias.items()}
+    return Sampling(**fields, logit_bias=bias, logprobs=logprobs)
+
+
+def start_completions(llm: LLM, body: Body) -> list[Generation]:
+    prompt = body.get("prompt")
+    if not isinstance(prompt, str | list):
+        raise ParameterError("prompt", f"expected a string, token ids, or a list of either, got {quoted(prompt)}")
+    if switch("echo", body.get("echo", False)) and "logprobs" in body:
+        raise ParameterError("echo", "the log-probabilities of a prompt are not supported; leave out echo or logprobs")
+    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts: list[Any] = [
+        llm.tokenizer.encode(each) if isinstance(each, str) else items("prompt", each)
+        for each in items("prompt", prompt if several else [prompt], MAX_CHOICES)
+    ]
+    with _parameter_names(body):
+        sampling = read_sampling(body, body.get("logprobs"))
+        if sampling.max_tokens is None:  # OpenAI's default, where the context has room for it
+            room = llm.context - max(map(len, prompts))
+            sampling = replace(sampling, max_tokens=max(min(16, room), sampling.min_tokens, 1))
+        return _start(llm, prompts, sampling, body)
+
+
+def start_chat(llm: LLM, body: Body) -> list[Generation]:
+    wanted = switch("logprobs", body.get("logprobs", False))
+    if body.get("top_logprobs") and not wanted:
+        raise ParameterError("top_logprobs", 'it needs "logprobs": true')
+    if body.get("echo"):
+        raise ParameterError("echo", "not supported in a chat; leave it out")
+    with _parameter_names(body, prompt="messages", logprobs="top_logprobs"):
+        sampling = read_sampling(body, body.get("top_logprobs", 0) if wanted else None)
+        messages = [_message(each) for each in items("messages", body.get("messages"), llm.context, least=1)]
+        return _start(llm, [llm.tokenizer.chat(messages)], sampling, body)
+
+
+def _message(message: Any) -> dict[str, str]:
+    roles = ("system", "developer", "user", "assistant")
+    if not isinstance(message, dict) or message.get("role") not in roles:
+        raise ParameterError("messages", f"expected objects whose role is one of {roles}, got {quoted(message)}")
+    if message.get("tool_calls") or message.get("function_call") or message.get("audio"):
+        raise ParameterError("messages", "tool calls and audio are not supported")
+    content: Any = message.get("content")
+    if isinstance(content, list):
+        for part in content:
+            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+                raise ParameterError("messages", f'only content parts of type "text" are supported, got {quoted(part)}')
+        content = "\n".join(part["text"] for part in content)
+    return {"role": message["role"].replace("developer", "system"), "content": content}
+
+
+def _start(llm: LLM, prompts: list[Any], sampling: Sampling, body: Body) -> list[Generation]:
+    """`n` generations for each prompt, or none at all."""
+    count = whole("n", body.get("n", 1), 1, MAX_CHOICES // len(prompts))
+    if body.get("best_of", count) != count:
+        raise ParameterError("best_of", f"only the value of n, {count}, is supported, got {quoted(body['best_of'])}")
+    generations = []
+    with ExitStack() as on_failure:
+        for prompt in prompts:
+            for index in range(count):
+                own = replace(sampling, seed=sampling.seed ^ index) if index and sampling.seed is not None else sampling
+                generations.append(llm.submit(prompt, own))
+                on_failure.callback(generations[-1].cancel)
+        on_failure.pop_all()
+    return generations
+
+
+@contextmanager
+def _parameter_names(body: Body, **names: str) -> Iterator[None]:
+    """Make an error name the parameter as the request did."""
+    try:
+        yield
+    except ParameterError as error:
+        names |= {field: name for name, field in FIELDS.items() if name in body}
+        raise ParameterError(names.get(error.param, error.param), error.args[1]) from None
