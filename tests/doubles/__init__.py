@@ -19,5 +19,5 @@ def install(no_device=False, tensorrt="11"):
         from tests.doubles.tensorrt.flavours import StandIn
         from tests.doubles.tensorrt.simulated_gpu import SimulatedGpu
 
-        StandIn(SimulatedGpu(sim)).use(tensorrt)
+        StandIn(SimulatedGpu(sim)).use(*tensorrt.split(","))
     return sim

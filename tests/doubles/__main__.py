@@ -1,6 +1,6 @@
 """Runs a program over the doubles.
 
-    python -m tests.doubles [--no-device] [--tensorrt FLAVOUR|none] (-m MODULE | -c CODE | SCRIPT) [ARG]...
+    python -m tests.doubles [--no-device] [--tensorrt FLAVOUR,...|none] (-m MODULE | -c CODE | SCRIPT) [ARG]...
 
 A violation, up to and including the program's exit, is printed and makes the status 70.
 """

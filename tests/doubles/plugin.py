@@ -4,17 +4,25 @@ import collections
 import functools
 import gc
 import sys
+import time
 
 import pytest
 
+from engine_io.memory import trim
+from engine_io.memory.driver import forget_failure
 from tests.doubles import simulator
 from tests.doubles.cuda.streams import Event
+
+_STARTED = time.monotonic()
+_FAILED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="run the GPU tests on the real CUDA driver")
     parser.addoption("--real-tensorrt", metavar="MODULE", help="with --real-gpu: this module, and not the stand-in")
     parser.addoption("--only-with", metavar="FIXTURE", help="leave out the tests that do not use this fixture")
+    parser.addoption("--only-without", metavar="FIXTURE", help="leave out the tests that use this fixture")
+    parser.addoption("--stop-after", type=float, metavar="SECONDS", help="fail the run, and begin no test, after this")
 
 
 def pytest_configure(config):
@@ -24,23 +32,30 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if fixture := config.getoption("--only-with"):
-        items[:] = [item for item in items if fixture in item.fixturenames]
+    needed, unwanted = config.getoption("--only-with"), config.getoption("--only-without")
+    items[:] = [item for item in items if needed in (None, *item.fixturenames) and unwanted not in item.fixturenames]
+
+
+def pytest_runtest_teardown(item):
+    seconds = item.config.getoption("--stop-after")
+    if seconds is not None and time.monotonic() - _STARTED > seconds:
+        item.session.shouldstop = "out of time"
 
 
 def release_everything():
     """Have engine_io give back all that nothing refers to."""
-    from engine_io import memory
-
-    memory.driver.forget_failure()
+    forget_failure()
     gc.collect()
-    memory.trim()
+    trim()
 
 
 def assert_clean(sim):
     """Fail on any violation or leak since the simulator's last reset."""
-    broken, sim.sticky = sim.sticky, 0
     sim.faults.clear()
+    gc.collect()
+    if sim.sticky:
+        sim.drain()  # which drops the work, as a broken GPU does
+    broken, sim.sticky = sim.sticky, 0
     sim.no_device = False
     unfinished_captures = list(sim.capturing)
     for stream in unfinished_captures:
@@ -79,6 +94,7 @@ def gpu(request):
     finally:
         gc.unfreeze()
         sim.reset()
+        forget_failure()
 
 
 @pytest.fixture
@@ -106,9 +122,6 @@ def trt(request, gpu, monkeypatch):
         real_gpu = DriverGpu()
         yield StandIn(real_gpu, put).use("11")
         assert not real_gpu.violations, "\n".join(real_gpu.violations[:10])
-
-
-_FAILED = pytest.StashKey[bool]()
 
 
 @pytest.hookimpl(wrapper=True)

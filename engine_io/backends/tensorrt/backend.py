@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from engine_io.backends.tensorrt.engine import deserialize
+from engine_io.backends.tensorrt.engine import deserialize, failure
 from engine_io.backends.tensorrt.library import Library, Plugins
 from engine_io.backends.tensorrt.plan import CUT_SHORT, Plan
 from engine_io.backends.tensorrt.session import TensorRTSession
@@ -39,15 +39,16 @@ class TensorRTBackend:
         self._library = library = Library.for_plan(plan.rtx)
         library.load_plugins(plugins)
         self.engine = deserialize(library, plan, gpu.index, allow_host_code)
+        problem: EngineIOError | None
         try:
             self._describe(gpu)
             return
         except EngineIOError as error:
-            failure = error.with_traceback(None)  # whose frames hold the engine
+            problem = error.with_traceback(None)  # whose frames hold the engine
         except RuntimeError:
-            failure = library.failure(LoadError, "TensorRT could not describe the engine")
+            problem = None
         self.close()  # now, while its context is current
-        raise failure
+        raise problem or failure(library, "TensorRT could not describe the engine")
 
     def _describe(self, gpu: Device) -> None:
         engine = self.engine

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from engine_io.backends.onnx_graph import Graph, read_graph
@@ -172,6 +173,9 @@ def _read(source: Source) -> Graph:
         raise LoadError(f"cannot build {source.label}: {error}") from None
     if graph.external and source.path is None:
         raise LoadError("the model keeps its weights in other files, so pass its path and not its bytes")
+    for name in graph.external:
+        if os.path.isabs(name) or os.pardir in PurePath(name).parts:
+            raise LoadError(f"cannot build {source.label}: its weights, {quoted(name)}, must be within its folder")
     for name, shape in graph.inputs.items():
         if shape is None and name not in graph.initializers:  # the parser would take it for a scalar
             raise LoadError(f"cannot build {source.label}: input {quoted(name)} has no rank; export it with a shape")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from copy import copy
 from typing import Any
 
 from engine_io.backends.tensorrt.engine import failure
@@ -28,7 +29,7 @@ class LateOutputs:
         try:
             buffer = pool(GPU, self._device).allocate(nbytes + alignment)
         except BaseException as error:  # the bindings would print it and carry on
-            self.error = error
+            self.error = copy(error)  # without the frames, which would keep the run's memory alive
             return 0
         self._held.append(buffer)
         self.addresses[name] = align(buffer.ptr, alignment or 1), buffer

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine_io.backends.tensorrt.library import Library
 from engine_io.backends.tensorrt.plan import CUT_SHORT, Plan
-from engine_io.errors import EngineError, EngineIOError, LoadError, OutOfMemoryError
+from engine_io.errors import DeviceError, EngineError, EngineIOError, LoadError, OutOfMemoryError
 from engine_io.memory.driver import call
 from engine_io.memory.pool import pool
 from engine_io.types.location import GPU
@@ -52,7 +52,10 @@ def create(library: Library, device: int, what: str, make: Callable[[], Any]) ->
 
 
 def failure(library: Library, what: str) -> EngineIOError:
-    """The error for a call that has just failed on a GPU. If CUDA itself is now broken, that is raised instead."""
+    """The error for a call that has just failed on a GPU. It says so if CUDA itself is now broken."""
     error = library.failure(EngineError, what)
-    call("cuMemGetInfo")  # any call reports a sticky error, and this one is allowed during a capture
+    try:
+        call("cuMemGetInfo")  # any call reports a sticky error, and this one is allowed during a capture
+    except DeviceError as broken:
+        return DeviceError(f"{error}; then {broken}")
     return error

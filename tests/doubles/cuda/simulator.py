@@ -344,7 +344,7 @@ class Simulator:
             del self.busy[work.stream]
 
     def free(self, allocation):
-        for stream in self.busy:
+        for stream in () if self.sticky else self.busy:  # a broken GPU does no more work
             for work in stream.queue:
                 if allocation in work.task.uses:
                     self.violate(f"the {allocation} was freed while {work.label} was queued to use it")

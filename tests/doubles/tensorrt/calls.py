@@ -54,7 +54,7 @@ def release(gpu, device, addresses, what):
     """Free an object's own device memory as it is destroyed."""
     if sys.is_finalizing():
         return
-    if gpu.current_device() != device:
+    if gpu.current_device() != device and not gpu.broken:
         gpu.violate(f"{what} was destroyed while the context of GPU {device} was not current")
     for address in addresses:
         try:

@@ -64,7 +64,7 @@ def _run_job(number):
 class DriverGpu:
     """Has the methods of `SimulatedGpu`. It counts nothing, and fails nothing on demand."""
 
-    present = True
+    present, broken = True, False
 
     def __init__(self):
         self.violations = []

@@ -1,13 +1,21 @@
 """The `trt` fixture's other side: the TensorRT that is installed, on a real GPU."""
 
+import functools
 import importlib
+import json
 
 import pytest
 
+import engine_io as eio
 from tests.doubles.tensorrt.graph import Graph, as_model
 from tests.doubles.tensorrt.plan import default_profile
 
 _ONLY_DESCRIBE = {"shape_inputs", "host_outputs", "data_dependent", "scratch"}
+
+
+@functools.cache
+def _build(model, profiles):
+    return eio.build_engine(model, profiles=json.loads(profiles))
 
 
 class RealTensorRT:
@@ -23,14 +31,12 @@ class RealTensorRT:
         return self
 
     def make_plan(self, model, profiles=None, **options):
-        from engine_io import EngineError, build_engine
-
         if set(options) - _ONLY_DESCRIBE:
             pytest.skip(f"needs the stand-in for {sorted(options)}")
         model = as_model(model)
         try:
-            return build_engine(model.SerializeToString(), profiles=profiles or [default_profile(Graph(model))])
-        except EngineError as error:
+            return _build(model.SerializeToString(), json.dumps(profiles or [default_profile(Graph(model))]))
+        except eio.EngineError as error:
             pytest.skip(f"this TensorRT does not build the test's model: {error}")
 
     def __getattr__(self, name):

@@ -12,6 +12,10 @@ class SimulatedGpu:
     def present(self):
         return not self._sim.no_device
 
+    @property
+    def broken(self):
+        return bool(self._sim.sticky)
+
     def count(self, name):
         with self.lock:
             self._sim.calls[name] += 1
