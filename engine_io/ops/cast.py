@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from engine_io.ops.copy import to
+from engine_io.ops.copy import on_host, to
 from engine_io.ops.values import PYTHON_VALUES, convert, from_values, python_values, readable, values_of
-from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
-from engine_io.types.location import CPU_PINNED, GPU, Location
+from engine_io.types.location import Location
 
 
 def cast(source: Any, dtype: Any, location: Location | str | None = None, device: int | None = None) -> Tensor:
@@ -22,9 +21,7 @@ def cast(source: Any, dtype: Any, location: Location | str | None = None, device
     tensor = readable(python_values(source, dtype, cast=True) if isinstance(source, PYTHON_VALUES) else source)
     result = tensor
     if tensor.dtype is not dtype:
-        host = to(tensor, CPU_PINNED) if tensor.location is GPU else tensor
-        settle(host)
-        result = from_values(convert(values_of(host), dtype))
+        result = from_values(convert(values_of(on_host(tensor)), dtype))
         if tensor.layout:
             result = result.with_layout(tensor.layout, tensor.logical_shape)
     return to(result, location or tensor.location, tensor.device if device is None else device)

@@ -20,7 +20,7 @@ from engine_io.tensor.adopt import as_tensor
 from engine_io.tensor.map import TensorMap
 from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
-from engine_io.types.location import GPU, Location
+from engine_io.types.location import CPU, GPU, Location
 
 
 def copy(dst: Any, src: Any, stream: Any = None) -> None:
@@ -71,6 +71,20 @@ def to(source: Any, location: Location | str, device: int | None = None, stream:
         copy_all(zip(fresh.values(), moving.values(), strict=True), stream, fresh=True)
         result.update({name: _laid_like(tensor, fresh[name]) for name, tensor in moving.items()})
     return result
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """`tensor` as the host can read it now: itself, once our work on it is done, or a copy of what is on a GPU."""
+    if tensor.location is GPU:
+        return clone(tensor, CPU)
+    if tensor.location is not CPU:
+        settle(tensor)
+    return tensor
+
+
+def host_bytes(tensor: Tensor) -> memoryview:
+    """A tensor's bytes in row-major order, wherever it is. They may be its own."""
+    return as_bytes(on_host(tensor) if tensor.contiguous else clone(tensor, CPU)).numpy().data
 
 
 def writable(target: Any) -> Tensor:

@@ -12,6 +12,7 @@ from engine_io.errors import ShapeError
 from engine_io.memory.address import Array
 from engine_io.ops.copy import clone, copy_all, writable
 from engine_io.ops.create import resolve_type, uninitialised
+from engine_io.ops.logical import from_logical
 from engine_io.ops.pieces import paired_views
 from engine_io.ops.transfer import queued
 from engine_io.ops.values import as_bytes, from_values, python_values
@@ -67,11 +68,8 @@ def fill(target: Any, value: Any, stream: Any = None) -> None:
         raise ShapeError(f"fill takes one number, got shape {number.shape}; copy an array with engine_io.copy")
     if tensor.size == prod(tensor.logical_shape):
         _spread(tensor, number, stream)
-    elif tensor.dtype.packed:  # padding can begin inside a byte, so the pattern is made with a byte for each value
-        unpacked = uninitialised(tensor.shape, DType.UINT8)
-        unpacked._declared = tensor._declared
-        fill(unpacked, number.view(np.uint8))
-        copy_all([(tensor, from_values(unpacked.numpy().view(number.dtype)))], stream)
+    elif tensor.dtype.packed and tensor.layout:  # padding can begin inside a byte, where no view can
+        copy_all([(tensor, from_logical(np.full(tensor.logical_shape, number), tensor.layout))], stream)
     else:
         zero(tensor, stream)
         for piece, _ in paired_views(tensor, tensor):

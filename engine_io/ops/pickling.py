@@ -6,22 +6,18 @@ from pickle import PickleBuffer
 from typing import Any
 
 from engine_io.errors import FormatError
-from engine_io.ops.copy import clone
+from engine_io.ops.copy import clone, host_bytes
 from engine_io.ops.create import window
-from engine_io.ops.values import as_bytes
 from engine_io.tensor.adopt import as_tensor
-from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
-from engine_io.types.location import CPU, GPU
+from engine_io.types.location import GPU
 from engine_io.types.sizes import Shape
 
 
 def by_value(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
     """`__reduce_ex__`. Under protocol 5 contiguous host memory travels out of band, with no copy."""
-    host = tensor if tensor.location is not GPU and tensor.contiguous else clone(tensor, CPU)
-    settle(host)
-    raw = as_bytes(host).numpy().data
+    raw = host_bytes(tensor)
     data = PickleBuffer(raw) if protocol >= 5 else bytearray(raw)
     gpu = tensor.device if tensor.location is GPU else None
     layout = tensor.layout and tensor.layout.name

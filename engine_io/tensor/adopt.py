@@ -20,7 +20,7 @@ from engine_io.types.location import CPU, GPU
 from engine_io.types.sizes import Shape, check_rank, measure
 
 _BY_CODE = {(dtype.dlpack, dtype.bits): dtype for dtype in DType if dtype is not DType.BYTES}
-_VIEWABLE = {dtype.numpy: dtype for dtype in DType if not dtype.packed}
+VIEWABLE = {dtype.numpy: dtype for dtype in DType if not dtype.packed}
 _CAPSULE = type(np.zeros(0).__dlpack__())
 _blank = object.__new__
 
@@ -52,14 +52,14 @@ def plain(source: Any) -> Array:
 
 def viewable(array: Array) -> bool:
     """Whether `from_array` can take `array` as it is."""
-    return array.dtype in _VIEWABLE and not any(stride % array.itemsize for stride in array.strides)
+    return array.dtype in VIEWABLE and not any(stride % array.itemsize for stride in array.strides)
 
 
 def from_array(array: Array) -> Tensor:
     """A Tensor on a plain NumPy array."""
     tensor, flags = _blank(Tensor), array.flags
     try:
-        tensor.dtype = _VIEWABLE[array.dtype]
+        tensor.dtype = VIEWABLE[array.dtype]
     except KeyError:
         raise _unviewable(array.dtype) from None
     tensor.shape, tensor.strides, _ = measure(array.shape)
@@ -142,7 +142,7 @@ def _from_cuda_array(source: object, interface: dict[str, Any]) -> Tensor:
     if interface.get("mask") is not None or interface.get("stream") == 0:
         raise ExchangeError("a CUDA array with a mask, or with the ambiguous stream 0, is not supported")
     described = np.dtype(interface["typestr"])
-    if described not in _VIEWABLE:
+    if described not in VIEWABLE:
         raise _unviewable(described)
     shape, (ptr, readonly), strides = tuple(interface["shape"]), interface["data"], interface.get("strides")
     device = device_of_pointer(ptr) if ptr else 0

@@ -81,6 +81,14 @@ class Cursor:
         self.start, self.end = match.span(1)
         return match[1]
 
+    def skip(self, token: str) -> bool:
+        """Take the next token if it is `token`."""
+        before = self.start, self.end
+        if self.take() == token:
+            return True
+        self.start, self.end = before
+        return False
+
     def expect(self, token: str) -> None:
         if self.take().lower() != token.lower():
             raise self.error(f'expected "{token}"' if token else "expected the end")

@@ -12,13 +12,8 @@ import numpy as np
 from engine_io.errors import FormatError, LimitError
 from engine_io.limits import MAX_TENSORS
 from engine_io.memory.address import Array
-from engine_io.ops.copy import clone
 from engine_io.ops.create import uninitialised
-from engine_io.ops.values import as_bytes
-from engine_io.tensor.ordering import settle
-from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
-from engine_io.types.location import CPU, GPU
 
 MAPPED_FROM = 16 * 2**20
 """The size from which a file is mapped. A smaller one is read, and so may be changed in place while it is in use."""
@@ -53,10 +48,3 @@ def check_size(claimed: int, held: int) -> None:
 def check_count(count: int) -> None:
     if count > MAX_TENSORS:
         raise LimitError(f"a file holds at most {MAX_TENSORS:,} tensors, got {count:,}")
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    """A tensor's bytes in row-major order, wherever it is."""
-    host = tensor if tensor.location is not GPU and tensor.contiguous else clone(tensor, CPU)
-    settle(host)
-    return as_bytes(host).numpy().data

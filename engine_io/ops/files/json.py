@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from engine_io.errors import EngineIOError, FormatError, LimitError, ShapeError, naming, quoted
-from engine_io.limits import MAX_NESTING
+from engine_io.errors import EngineIOError, FormatError, ShapeError, naming, quoted
+from engine_io.ops.copy import host_bytes
 from engine_io.ops.files import npy
 from engine_io.ops.files.atomic import atomic_file
-from engine_io.ops.files.contents import bytes_of, check_count
+from engine_io.ops.files.contents import check_count
 from engine_io.ops.files.names import unique
+from engine_io.ops.nesting import check_nesting
 from engine_io.ops.values import from_values, python_values
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
@@ -37,7 +38,7 @@ def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with atomic_file(path) as file:
         file.write(b"{")
         for position, (name, tensor) in enumerate(tensors.items()):
-            values = np.frombuffer(bytes_of(tensor), tensor.dtype.numpy).reshape(tensor.shape).tolist()
+            values = np.frombuffer(host_bytes(tensor), tensor.dtype.numpy).reshape(tensor.shape).tolist()
             file.write(f"{',' if position else ''}\n  {json.dumps(name)}: {json.dumps(values)}".encode())
         file.write(b"\n}\n")
 
@@ -45,15 +46,16 @@ def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
 def parse_json(data: bytes) -> Any:
     """A document in any of JSON's encodings, with no name twice in one object."""
     try:
-        return json.loads(data, object_pairs_hook=unique)
-    except RecursionError:
-        raise LimitError(f"it is nested more than {MAX_NESTING} deep") from None
+        text = data.decode(json.detect_encoding(data))
+        check_nesting(text.encode())
+        return json.loads(text, object_pairs_hook=unique)
     except EngineIOError:
         raise
     except json.JSONDecodeError as error:
         near = error.doc[error.pos : error.pos + 20]
         where = f"at line {error.lineno}, column {error.colno}, {f'before {quoted(near)}' if near else 'the end'}"
-        raise FormatError(f"it is not valid JSON: {error.msg.lower()} {where}") from None
+        hint = "; JSON has no comments, and no comma after the last item" if near.startswith(tuple("/#]},")) else ""
+        raise FormatError(f"it is not valid JSON: {error.msg.lower()} {where}{hint}") from None
     except UnicodeDecodeError as error:
         raise FormatError(f"it is not UTF-8 text, at byte {error.start}; save it as UTF-8") from None
     except ValueError as error:
@@ -71,14 +73,10 @@ def _tensor(name: str, values: Any, dtype: Any) -> Tensor:
 def _check_numbers(values: Any) -> None:
     """Name what is not a number, before NumPy makes a string of every value that stands beside one."""
     level = [values]
-    for _ in range(MAX_NESTING):
-        kinds = set(map(type, level))
-        if kinds <= {bool, int, float}:
-            return
+    while not (kinds := set(map(type, level))) <= {bool, int, float}:
         if odd := kinds - {bool, int, float, list}:
             found = next(value for value in level if type(value) in odd)
             raise FormatError(f"expected numbers or nested lists of them, got {quoted(json.dumps(found))[1:-1]}")
         if kinds != {list} or len(set(map(len, level))) > 1:
             raise ShapeError("the nested lists differ in length; pad them to one shape")
         level = [value for row in level for value in row]
-    raise LimitError(f"it is nested more than {MAX_NESTING} deep")

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from engine_io.errors import FormatError, quoted
+from engine_io.ops.nesting import check_nesting
 
 _T = TypeVar("_T")
 
@@ -22,8 +23,9 @@ def replacement(name: str, position: int) -> str:
 
 def parse_listing(data: bytes) -> dict[str, str]:
     try:
-        listing = json.loads(data)
-    except (ValueError, RecursionError):
+        check_nesting(data)
+        listing = json.loads(data.decode())
+    except ValueError:
         listing = None
     if not isinstance(listing, dict) or not all(isinstance(name, str) for name in listing.values()):
         raise FormatError(f"its {LISTING} is damaged: it must be a JSON object of strings")

@@ -12,8 +12,9 @@ from numpy.lib import format as npy_format
 
 from engine_io.errors import FormatError, quoted
 from engine_io.memory.address import Array
+from engine_io.ops.copy import host_bytes
 from engine_io.ops.files.atomic import atomic_file
-from engine_io.ops.files.contents import bytes_of, check_size, contents
+from engine_io.ops.files.contents import check_size, contents
 from engine_io.ops.values import from_values
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DTYPES
@@ -76,4 +77,4 @@ def read_header(start: bytes, file_size: int) -> Header:
 def write(file: IO[bytes], tensor: Tensor) -> None:
     header = {"descr": tensor.dtype.numpy.str, "fortran_order": False, "shape": tensor.shape}
     npy_format.write_array_header_1_0(file, header)
-    file.write(bytes_of(tensor))
+    file.write(host_bytes(tensor))

@@ -15,9 +15,10 @@ from engine_io.errors import EngineIOError, FormatError, LimitError, naming, quo
 from engine_io.limits import MAX_HEADER_BYTES
 from engine_io.memory.address import Array
 from engine_io.memory.pool import HOST_ALIGNMENT
+from engine_io.ops.copy import host_bytes
 from engine_io.ops.create import window
 from engine_io.ops.files.atomic import atomic_file
-from engine_io.ops.files.contents import bytes_of, check_count, check_size, contents
+from engine_io.ops.files.contents import check_count, check_size, contents
 from engine_io.ops.files.json import parse_json
 from engine_io.tensor.adopt import from_array
 from engine_io.tensor.tensor import Tensor
@@ -45,7 +46,7 @@ def parse(file: Array) -> dict[str, Tensor]:
         raise LimitError(f"a header has at most {MAX_HEADER_BYTES:,} bytes, got {start:,}")
     header = parse_json(file[_LENGTH_BYTES:start].tobytes())
     try:
-        notes = parse_json((header.pop(_METADATA, None) or {}).get(_NOTES, "{}"))
+        notes = parse_json((header.pop(_METADATA, None) or {}).get(_NOTES, "{}").encode())
         check_count(len(header))
         end = 0
         for begin, stop in sorted(entry["data_offsets"] for entry in header.values()):
@@ -95,7 +96,7 @@ def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with atomic_file(path) as file:
         file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
         for name in widest_first:
-            file.write(bytes_of(tensors[name]))
+            file.write(host_bytes(tensors[name]))
 
 
 def _key(name: str, tensors: Mapping[str, Tensor]) -> str:

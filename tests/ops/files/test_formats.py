@@ -108,7 +108,7 @@ def test_an_interrupted_save_leaves_the_old_file_and_nothing_else(tmp_path, suff
         raise KeyboardInterrupt
 
     eio.save_tensors(path := tmp_path / f"t{suffix}", np.arange(5))
-    monkeypatch.setattr(npy, "bytes_of", interrupt)
+    monkeypatch.setattr(npy, "host_bytes", interrupt)
     with pytest.raises(KeyboardInterrupt):
         eio.save_tensors(path, np.arange(9))
     assert list(tmp_path.iterdir()) == [path]

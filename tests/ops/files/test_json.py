@@ -57,7 +57,7 @@ def test_what_lists_cannot_show_is_refused(tmp_path, array):
     ("text", "message"),
     [
         ("", "line 1, column 1"),
-        ('{"x": [1,\n 2,]}', "line 2"),
+        ('{"x": [1,\n 2,]}', "line 2.*no comma after"),
         ("{'x': [1]}", "double quotes"),
         ('{"x": [1], "x": [2]}', '"x" twice'),
         ('{"x": [[1], [2, 3]]}', '"x".*differ in length'),
