@@ -5,17 +5,18 @@ from __future__ import annotations
 import sys
 import threading
 from collections import deque
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from operator import index as as_index
 from typing import Any
 
 from engine_io.errors import DeviceError, quoted
-from engine_io.memory.driver import api, call, device_count
+from engine_io.memory.driver import api, call, device_count, usable
 
 
 class _Nesting(threading.local):
     def __init__(self) -> None:
-        self.stack: list[Device] = []
+        self.stack: list[tuple[Device, bool]] = []  # and whether entering it pushed its context
 
 
 _nesting = _Nesting()
@@ -36,7 +37,9 @@ class Device:
         self.context = call("cuDevicePrimaryCtxRetain", self.handle)
         self.capture_lock = threading.RLock()
         """Held through a graph capture, and by what would spoil one: freeing, and waiting for the whole device."""
-        self.capturing = False
+        self.capturing = 0
+        """The thread that is capturing, if any."""
+        self._put_off: list[Callable[[], object]] = []
         self._doomed: deque[tuple[str, Any]] = deque()
 
     @staticmethod
@@ -53,15 +56,18 @@ class Device:
 
     def __enter__(self) -> Device:
         stack = _nesting.stack
-        if not stack or stack[-1] is not self:
-            call("cuCtxPushCurrent", self.context)
-        stack.append(self)
+        pushed = False
+        if not stack or stack[-1][0] is not self:
+            if usable():
+                call("cuCtxPushCurrent", self.context)
+                pushed = True
+            else:  # cleaning up must get through; the calls inside will still refuse
+                pushed = not api().cuCtxPushCurrent(self.context)[0]
+        stack.append((self, pushed))
         return self
 
     def __exit__(self, *_: object) -> None:
-        stack = _nesting.stack
-        stack.pop()
-        if not stack or stack[-1] is not self:
+        if _nesting.stack.pop()[1]:
             api().cuCtxPopCurrent()  # unchecked: it must not hide an error on its way out
 
     def call(self, name: str, *args: Any) -> Any:
@@ -73,6 +79,28 @@ class Device:
         """Wait for all work on the device, other libraries' too."""
         with self.capture_lock:
             self.call("cuCtxSynchronize")
+
+    @contextmanager
+    def capture(self) -> Iterator[None]:
+        """Keep away, while this thread captures a graph, all that would spoil it."""
+        try:
+            with self.capture_lock:
+                self.capturing = threading.get_ident()
+                try:
+                    yield
+                finally:
+                    self.capturing = 0
+        finally:
+            self.bury()
+            while self._put_off:
+                self._put_off.pop()()
+
+    def outside_capture(self, work: Callable[[], object]) -> None:
+        """For a finalizer that waits for a stream: do `work` now or, if this thread is capturing, once it has done."""
+        if self.capturing == threading.get_ident():
+            self._put_off.append(work)
+        else:
+            work()
 
     def destroy(self, name: str, handle: Any) -> None:
         """Call the driver's `name` on `handle`, now or as soon as no capture is under way.

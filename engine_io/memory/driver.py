@@ -44,6 +44,11 @@ def failure(name: str, status: Any) -> DeviceError:
     return OutOfMemoryError(message) if status == _OUT_OF_MEMORY else DeviceError(message)
 
 
+def usable() -> bool:
+    """False after a sticky error, and in a forked child."""
+    return not _unusable
+
+
 def forget_failure() -> None:
     """Allow calls again, after the driver itself has been reset."""
     global _unusable

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -148,28 +147,17 @@ class Graph(_Resource):
     @staticmethod
     def capture(stream: Stream, work: Callable[[], object]) -> Graph | None:
         """Record what `work` queues on `stream`, and run none of it. `None` if it cannot be recorded."""
-        device, graph = stream.device, None
-        with device, device.capture_lock:
-            device.capturing, collecting = True, gc.isenabled()
-            gc.disable()  # a finalizer that waited for a stream would spoil the capture
+        device = stream.device
+        mode = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        with device, device.capture(), suppress(EngineIOError):
+            call("cuStreamBeginCapture", stream.native, mode)
             try:
-                call(
-                    "cuStreamBeginCapture", stream.native, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-                )
-                try:
-                    work()
-                finally:  # a spoilt capture must be ended too
-                    graph = call("cuStreamEndCapture", stream.native)
-                return Graph(stream, graph)
-            except EngineIOError:
-                return None
-            finally:
-                device.capturing = False
-                if collecting:
-                    gc.enable()
-                if graph is not None:
-                    device.destroy("cuGraphDestroy", graph)
-                device.bury()
+                work()
+            finally:  # a spoilt capture must be ended too
+                graph = call("cuStreamEndCapture", stream.native)
+                device.destroy("cuGraphDestroy", graph)  # once the capture's block has ended
+            return Graph(stream, graph)
+        return None
 
     def launch(self) -> None:
         self.device.call("cuGraphLaunch", self._owned, self._stream.native)

@@ -44,7 +44,7 @@ class Binder:
         """Read a run's arguments, and find their plan. A feed like an earlier one has passed the checks already."""
         if outputs is not None:
             outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-        parts: list[object] = [outputs, location, cast]
+        parts: list[Any] = [outputs, location, cast]
         values = gather(self.backend, feed, parts)
         if self.planner.by_value:
             gather_shape_values(self.planner.by_value, values, parts, stream)
@@ -61,8 +61,10 @@ class Binder:
             extents = [extent for shape in key[4::3] for extent in shape]
             parts[4::3] = map(len, key[4::3])
             family = self._families.get(kind := tuple(parts))
-            plan = family and family.plan_for(extents)
+            plan = family.plan_for(extents) if family else None
         if not plan:
+            if self._closed:
+                raise closed_error()
             plan = self.planner.plan(values, targets, outputs, location, cast)
             if family:
                 plan.runs_to_guess = min(1, plan.runs_to_guess)
@@ -125,11 +127,10 @@ class Binder:
 
     def _remember(self, cache: dict[Key, _T], key: Key, value: _T) -> None:
         with self._planning:
-            if self._closed:
-                raise closed_error()
             if len(cache) >= MOST_PLANS:
                 del cache[next(iter(cache))]
-            cache[key] = value
+            if not self._closed:
+                cache[key] = value
 
     def _forget(self) -> None:
         with self._planning:

@@ -15,7 +15,7 @@ from engine_io.runtime.binder import Binder, Job
 from engine_io.runtime.binding import Binding
 from engine_io.runtime.checks import Given, check_names
 from engine_io.runtime.explain import Treatment, explain
-from engine_io.runtime.lane import closed_error
+from engine_io.runtime.lane import as_finalizer, closed_error
 from engine_io.runtime.pending import Pending
 from engine_io.tensor.map import TensorMap
 from engine_io.types.location import CPU, GPU, Location
@@ -43,7 +43,7 @@ class Engine:
         contexts = contexts or (_CONTEXTS_ON_A_GPU if self.location is GPU else _CONTEXTS_ON_THE_HOST)
         self._binder = Binder(backend, contexts, graphs, check_dims)
         self._workers = ThreadPoolExecutor(contexts, "engine_io")
-        self._release = weakref.finalize(self, self._binder.close)
+        self._release = weakref.finalize(self, as_finalizer, backend, self._binder.close)
 
     def run(
         self,
@@ -127,7 +127,8 @@ class Engine:
     def close(self) -> None:
         """Finish the runs under way, and free the engine. Results stay valid. Closing again does nothing."""
         self._workers.shutdown()
-        self._release()
+        self._binder.close()
+        self._release.detach()
 
     def __enter__(self: _E) -> _E:
         return self

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import count
 from weakref import WeakSet
 
-from engine_io.errors import EngineError
+from engine_io.errors import DeviceError, EngineError
 from engine_io.memory.device import Device
 from engine_io.memory.stream import Event, Stream
 from engine_io.runtime.backend import Backend
@@ -27,6 +28,19 @@ def closed_error() -> EngineError:
 
 def _current(backend: Backend) -> AbstractContextManager[object]:
     return nullcontext() if backend.device is None else Device.of(backend.device)
+
+
+def as_finalizer(backend: Backend, work: Callable[[], object]) -> None:
+    """Clean up from a finalizer, which may have interrupted a capture and has nobody to tell of a failure."""
+
+    def quietly() -> None:
+        with suppress(DeviceError):
+            work()
+
+    if backend.device is None:
+        work()
+    else:
+        Device.of(backend.device).outside_capture(quietly)
 
 
 class Lane:
@@ -89,6 +103,9 @@ class Lane:
     def retire(self, frame: Frame) -> None:
         """End a private frame, now or when the lane is next free. Finalizers call this, so it waits for no lock."""
         self._retired.append(frame)
+        as_finalizer(self.backend, self._reap_if_free)
+
+    def _reap_if_free(self) -> None:
         if self.lock.acquire(blocking=False):
             try:
                 self._reap()
@@ -97,9 +114,10 @@ class Lane:
 
     def _reap(self) -> None:
         while self._retired:
-            if (frame := self._retired.popleft()) in self._private:
-                self._private.remove(frame)
+            if (frame := self._retired[0]) in self._private:
                 self._close([frame])
+                self._private.remove(frame)
+            self._retired.popleft()
 
     def _close(self, frames: list[Frame]) -> None:
         if self.stream and self.unfinished:
@@ -110,17 +128,21 @@ class Lane:
                 frame.close()
 
     def _close_shared(self) -> None:
-        frames, self.frames = list(self.frames.values()), {}
-        self._close(frames)
+        self._close(list(self.frames.values()))
+        self.frames = {}
         self._slab = None
 
     def close(self) -> None:
         with self.lock:
-            self.closed = True
-            self._close_shared()
-            self._close(list(self._private))
-            self._private.clear()
+            if self.closed:
+                return
             with self.current:
+                self.closed = True
+                if self.stream:
+                    self.stream.drain()
+                self._close_shared()
+                self._close(list(self._private))
+                self._private.clear()
                 self._session.close()
             self.stream = self.unfinished = None
 
@@ -173,5 +195,5 @@ class Lanes:
             self._closed = True
         for lane in list(self._every):
             lane.close()
-        with _current(self._backend):
+        with self._lock, _current(self._backend):
             self._backend.close()
