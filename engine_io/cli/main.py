@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import io
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -33,6 +34,8 @@ COMMANDS = {
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command line, and exit: 0 for success, 1 for a difference found, 2 for an error."""
     args = list(sys.argv[1:] if args is None else args)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _app(next((arg for arg in args if not arg.startswith("-")), ""))(args, prog_name="engine-io")
     except Exception as error:

@@ -9,10 +9,12 @@ from typer import Argument, Option
 from engine_io.backends.shape_flags import parse_shapes
 
 if TYPE_CHECKING:
+    from engine_io.debug.compare import Comparison
     from engine_io.runtime.engine import Engine
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX model or a TensorRT plan.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Unfolded = Annotated[bool, Option("--all", help="Give each tensor a row, with no families folded.")]
 Device = Annotated[int, Option(min=0, metavar="INDEX", help="The GPU to use.")]
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", metavar="LIBRARY", help="A library of plugins to load. Repeatable.")
@@ -75,3 +77,19 @@ class Loading(Building):
         from engine_io.backends.load import load_engine
 
         return load_engine(model, **self.keywords() | overrides)
+
+
+@dataclass(frozen=True)
+class Comparing:
+    """When two tensors count as the same."""
+
+    rtol: Annotated[float, Option(min=0, metavar="SHARE", help="The error allowed, as a share of the reference.")] = (
+        1e-3
+    )
+    atol: Annotated[float, Option(min=0, metavar="ERROR", help="The error allowed on top of that.")] = 1e-5
+    ignore_dtype: Annotated[bool, Option("--ignore-dtype", help="Let dtypes differ if the values agree.")] = False
+
+    def compare(self, a: Any, b: Any) -> "Comparison":
+        from engine_io.debug.compare import compare
+
+        return compare(a, b, self.rtol, self.atol, check_dtype=not self.ignore_dtype)

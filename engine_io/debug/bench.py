@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
+from statistics import median, stdev
 from time import perf_counter
 from typing import Any
 
@@ -42,6 +42,8 @@ class Timing:
     """A run on memory that is bound in advance: the runtime's own time."""
     overhead: float
     """The rest: checks, planning, binding and handing back."""
+    noise: float | None
+    """How far the split may be off: twice the standard error of `compute`. `None` if there were too few runs to say."""
 
     @property
     def runs_per_second(self) -> float:
@@ -87,11 +89,13 @@ def bench(
         if progress:
             progress(min(done, 1))
     p50, p90, p99 = np.percentile(samples, [50, 90, 99]).tolist()
+    shares = [[part / whole for part, whole in zip(each, medians[0], strict=True)] for each in medians]
     # Noise can make a part seem longer than the whole, so each is held within the next.
-    shares = [median(part / whole for part, whole in zip(each, medians[0], strict=True)) for each in medians]
-    in_place = p50 * min(shares[2], 1) if len(ways) > 2 else p50
-    compute = min(p50 * shares[1], in_place)
-    return Timing(len(samples), sum(samples) / len(samples), p50, p90, p99, p50 - in_place, compute, in_place - compute)
+    in_place = p50 * min(median(shares[2]), 1) if len(ways) > 2 else p50
+    compute = min(p50 * median(shares[1]), in_place)
+    noise = 2 * p50 * stdev(shares[1]) / math.sqrt(len(shares[1])) if len(shares[1]) > 1 else None
+    split = p50 - in_place, compute, in_place - compute
+    return Timing(len(samples), sum(samples) / len(samples), p50, p90, p99, *split, noise)
 
 
 def _turn(way: Callable[[], object], most: float) -> list[float]:

@@ -10,25 +10,21 @@ import numpy as np
 
 from engine_io.memory.address import Array
 from engine_io.ops.cast import cast
-from engine_io.ops.copy import clone
+from engine_io.ops.copy import clone, on_host
 from engine_io.ops.relayout import relayout
 from engine_io.ops.values import values_of
-from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
 from engine_io.types.layout import NCHW
-from engine_io.types.location import CPU, GPU
 from engine_io.types.sizes import Shape, align
 
 CHUNK = 2**15
 """Elements. A few arrays of this many doubles stay in the CPU's cache, and NumPy's cost a call is lost among them."""
 
 
-def on_host(tensor: Tensor) -> Tensor:
+def logical_view(tensor: Tensor) -> Tensor:
     """`tensor` as the functions below take it: in host memory, in its logical shape, with no work pending on it."""
-    if tensor.location is GPU or (tensor.dtype.packed and not tensor.contiguous):
-        tensor = clone(tensor, CPU)
-    settle(tensor)
+    tensor = on_host(clone(tensor) if tensor.dtype.packed and not tensor.contiguous else tensor)
     layout, logical = tensor.layout or NCHW, tensor.logical_shape
     if layout is NCHW:
         return tensor

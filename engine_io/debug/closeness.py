@@ -87,7 +87,7 @@ def all_close(a: Iterable[Array], b: Iterable[Array], tolerance: Tolerance) -> b
 
 @np.errstate(all="ignore")
 def deviation(a: Tensor, b: Tensor, tolerance: Tolerance) -> Deviation:
-    """The errors between two tensors of one shape that `on_host` gave, in one pass."""
+    """The errors between two tensors of one shape that `logical_view` gave, in one pass."""
     found, shape = Deviation(), a.shape
     is_float = a.dtype.kind == b.dtype.kind == "float"
     classes = shape[-1] if is_float and shape and 1 < shape[-1] <= _MOST_CLASSES else 0

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from rich.jupyter import JupyterMixin
 
-from engine_io.debug.chunks import on_host, values_at
+from engine_io.debug.chunks import logical_view, values_at
 from engine_io.debug.closeness import Deviation, Tolerance, deviation
 from engine_io.debug.families import fold
 from engine_io.debug.rearranged import rearrangement
@@ -137,7 +137,7 @@ def _difference(first: Any, second: Any, tolerance: Tolerance, check_dtype: bool
         given = (
             given if given[0].layout and given[1].layout else (given[0].with_layout(None), given[1].with_layout(None))
         )
-    a, b = map(on_host, given)
+    a, b = map(logical_view, given)
     found = Difference(**vars(deviation(a, b, tolerance))) if a.shape == b.shape else Difference()
     if a.shape != b.shape:
         found.problems.append(f"the shapes differ: {a.shape} and {b.shape}")

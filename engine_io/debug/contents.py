@@ -7,9 +7,7 @@ from dataclasses import asdict
 from statistics import median
 from typing import Any
 
-import numpy as np
-
-from engine_io.debug.chunks import chunks, index_of, on_host, values_at
+from engine_io.debug.chunks import index_of, logical_view, values_at
 from engine_io.debug.families import fold, pattern
 from engine_io.debug.overlaps import overlaps
 from engine_io.debug.sheet import BAD, BARS, ODD, Cell, Sheet, counted, number, percent, size
@@ -20,12 +18,13 @@ from engine_io.types.layout import NCHW
 
 _COLUMNS = [["name", "where", "dtype", "shape", ">bytes"], ["histogram"], [">min", ">max", ">mean", ">std"]]
 _ODD_SCALE = 10  # how many times larger or smaller than its family's a member's values are when they stand out
+_MOSTLY = 0.75  # the share of zeros that stands out: half is usual after a ReLU
 _EDGE = 3  # values shown from each end
 
 
 def contents_sheet(tensors: Mapping[str, Tensor], title: str = "", folded: bool = True) -> Sheet:
     """A row for each tensor, or if `folded` for each family of tensors that are alike."""
-    hosts = {name: on_host(tensor) for name, tensor in tensors.items()}
+    hosts = {name: logical_view(tensor) for name, tensor in tensors.items()}
     censuses = {name: census(tensor) for name, tensor in hosts.items()}
     shared, scales = overlaps(tensors), _odd_scales(censuses)
 
@@ -58,17 +57,18 @@ def contents_sheet(tensors: Mapping[str, Tensor], title: str = "", folded: bool 
 
 def corners_sheet(tensor: Tensor) -> Sheet:
     """The first and last values of the first and last rows."""
-    host = on_host(tensor)
+    host = logical_view(tensor)
     length = host.shape[-1] if host.shape else 1
     columns, rows = _ends(length), _ends(host.size // length) if length else []
+    digits = 7 if length <= 4 else 4  # what fits in 80 columns
     sheet = Sheet([["row"], *([f">{'...' if column is None else column}"] for column in columns)])
     for row in rows:
         if row is None:
             sheet.add(("...", "dim"))
             continue
-        label = ", ".join([*map(str, index_of(row, host.shape[:-1])), ":"])
+        label = ", ".join([*map(str, index_of(row, host.shape[:-1])), ":"][: host.ndim])
         sheet.add(
-            (f"[{label}]", "dim"), *("..." if at is None else _text(host, row * length + at, 6) for at in columns)
+            (f"[{label}]", "dim"), *("..." if at is None else _text(host, row * length + at, digits) for at in columns)
         )
     return sheet
 
@@ -77,7 +77,7 @@ def contents_data(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
     """All that the table says of each tensor, with no folding."""
     shared, data = overlaps(tensors), {}
     for name, tensor in tensors.items():
-        host = on_host(tensor)
+        host = logical_view(tensor)
         data[name] = {
             "location": tensor.location.label(tensor.device),
             "dtype": tensor.dtype,
@@ -91,12 +91,6 @@ def contents_data(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
             "overlaps": shared.get(name, []),
         }
     return data
-
-
-def listed_values(tensor: Tensor) -> Any:
-    """Every value, as nested lists of Python numbers in the logical shape."""
-    host = on_host(tensor)
-    return np.concatenate([*chunks(host)] or [np.empty(0)]).reshape(host.shape).tolist()
 
 
 def _facts(tensor: Tensor) -> tuple[str, ...]:
@@ -124,7 +118,7 @@ def _flaws(found: Statistics) -> list[Cell]:
     ]:
         where = f", the first at {list(found.first_nonfinite)}" if found.first_nonfinite else ""
         notes.append((" and ".join(counts) + where, BAD))
-    if found.count > 1 and found.zeros > found.count / 2:
+    if found.count > 1 and found.zeros >= _MOSTLY * found.count:
         share = found.zeros / found.count
         notes.append(("all zeros", ODD) if share == 1 else (f"{found.zeros:,} zeros ({percent(share)})", ODD))
     return notes

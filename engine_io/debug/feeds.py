@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from engine_io.errors import ShapeError, TensorNameError, quoted
+from engine_io.errors import LimitError, ShapeError, TensorNameError, quoted
 from engine_io.ops.values import convert, from_values, readable
 from engine_io.runtime.engine import Engine
 from engine_io.tensor.map import TensorMap
@@ -51,9 +51,12 @@ def random_feed(
     signature = {spec.name: Signature(TensorType(CPU, NCHW, spec.dtype), known[spec.name]) for spec in specs}
     engine.check(signature | feed.signature(), cast=True)  # before any memory is spent on a shape that is refused
     random = np.random.default_rng(seed)
-    return TensorMap(
-        {s.name: feed[s.name] if s.name in feed else _values(s, known[s.name], profile, random) for s in specs}
-    )
+    for spec in (spec for spec in specs if spec.name not in feed):
+        try:
+            feed[spec.name] = _values(spec, known[spec.name], profile, random)
+        except MemoryError:
+            raise LimitError(f"input {quoted(spec.name)}: there is no memory for shape {known[spec.name]}") from None
+    return TensorMap({spec.name: feed[spec.name] for spec in specs})
 
 
 def _profile(specs: list[TensorSpec], known: Mapping[str, Shape]) -> int:

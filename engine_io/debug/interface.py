@@ -47,7 +47,7 @@ def engine_data(engine: Engine) -> dict[str, Any]:
 
 def explanation_sheet(rows: Sequence[Treatment], folded: bool = True) -> Sheet:
     """What `engine.explain` gave."""
-    sheet = Sheet([["name", "role", "action"], ["why"]], "How each tensor is passed")
+    sheet = Sheet([["name", "role", "action"], ["reason"]], "How each tensor is passed")
     for role in dict.fromkeys(row.role for row in rows):
         steps: dict[str, tuple[tuple[str, str], ...]] = {}
         for row in rows:

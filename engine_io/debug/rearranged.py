@@ -33,7 +33,7 @@ Candidate = tuple[str, Tensor, Tensor]
 
 
 def rearrangement(a: Tensor, b: Tensor, tolerance: Tolerance, differing: int = 0) -> str | None:
-    """A sentence that says how `a` and `b` are one another rearranged, if they are. Both came from `on_host`.
+    """A sentence that says how `a` and `b` are one another rearranged, if they are. Both came from `logical_view`.
 
     `differing` is a place, in row-major order, where they are known to differ.
     """

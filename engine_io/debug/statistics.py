@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from engine_io.debug.chunks import CHUNK, chunks, index_of, on_host
+from engine_io.debug.chunks import CHUNK, chunks, index_of, logical_view
 from engine_io.memory.address import Array
 from engine_io.ops.values import readable
 from engine_io.tensor.tensor import Tensor
@@ -58,12 +58,12 @@ class Statistics(Census):
 
 def statistics(source: Any) -> Statistics:
     """The statistics of a tensor or an array of any dtype. GPU data is copied to the host for it."""
-    tensor = on_host(readable(source))
+    tensor = logical_view(readable(source))
     return pooled([tensor], [census(tensor)])
 
 
 def census(tensor: Tensor) -> Census:
-    """The census of a tensor that `on_host` gave."""
+    """The census of a tensor that `logical_view` gave."""
     found = Census()
     for chunk in _real_chunks(tensor):
         low, high = chunk.min().item(), chunk.max().item()

@@ -1,0 +1,108 @@
+"""`engine-io bench`."""
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+from rich.console import Console
+from rich.progress import Progress
+from typer import Option
+
+from engine_io.backends.shape_flags import format_shapes, parse_shapes
+from engine_io.cli.feeding import Feeding
+from engine_io.cli.options import Json, Loading, Model
+from engine_io.cli.output import hint_at_tensorrt, print_json
+from engine_io.debug.bench import bench
+from engine_io.debug.feeds import random_feed
+from engine_io.debug.interface import runs_on
+from engine_io.debug.sheet import Sheet, duration
+from engine_io.errors import ArgumentError, quoted
+
+
+@dataclass(frozen=True)
+class Sweeping(Loading):
+    """`Loading`, with any number of thread counts."""
+
+    threads: Annotated[list[str] | None, Option(metavar="COUNT,...", help="CPU threads to time.")] = None  # type: ignore[assignment]
+
+    def counts(self) -> list[int | None]:
+        texts = [text.strip() for each in self.threads or () for text in each.split(",")]
+        if not all(text.isdecimal() and len(text) < 6 for text in texts):
+            raise ArgumentError(f"--threads takes counts such as 1,2,4, got {quoted(','.join(texts))}")
+        return [*map(int, texts)] or [None]
+
+
+def command(
+    *,
+    model: Model,
+    feeding: Feeding,
+    shapes: Annotated[
+        list[str] | None, Option(metavar="NAME:SHAPE,...", help="Shapes, such as ids:1x128. Repeat it to time several.")
+    ] = None,
+    seconds: Annotated[float, Option(metavar="TIME", help="How long each case is timed.")] = 2.0,
+    runs: Annotated[int | None, Option(min=1, metavar="COUNT", help="Time exactly this many runs instead.")] = None,
+    warmup: Annotated[int, Option(min=0, metavar="COUNT", help="Runs before the timing starts.")] = 10,
+    as_json: Json = False,
+    loading: Sweeping,
+) -> None:
+    """Time a model, on random values for each input that is not given.
+
+    The median is split into copies, the runtime's compute, and the overhead of engine_io.
+    """
+    counts, sweep = loading.counts(), [parse_shapes(text) for text in shapes or [""]]
+    cases: list[dict[str, Any]] = []
+    terminal = Console(stderr=True)
+    # No refreshing thread: it would take turns with the runs that are being timed.
+    with Progress(console=terminal, auto_refresh=False, transient=True, disable=not terminal.is_terminal) as bar:
+        task = bar.add_task("Timing", total=len(counts) * len(sweep))
+
+        def progress(done: float) -> None:
+            bar.update(task, completed=len(cases) + done, refresh=True)
+
+        for threads in counts:
+            with loading.load(model, threads=threads) as engine:
+                feeds = [random_feed(engine, each, feeding.read(engine.inputs, each), feeding.seed) for each in sweep]
+                for feed in feeds:
+                    timing = bench(engine, feed, seconds, runs, warmup, loading.cast, progress)
+                    used = {name: tensor.logical_shape for name, tensor in feed.items()}
+                    cases.append(
+                        {
+                            "shapes": used,
+                            "threads": threads,
+                            **asdict(timing),
+                            "runs_per_second": timing.runs_per_second,
+                        }
+                    )
+    if as_json:
+        print_json({"backend": engine.backend, "cases": cases})
+    else:
+        Console().print(_sheet(f"{model}: {runs_on(engine)}", cases, [list(each) for each in sweep] * len(counts)))
+    hint_at_tensorrt(engine, loading)
+
+
+def _sheet(title: str, cases: list[dict[str, Any]], named: list[list[str]]) -> Sheet:
+    """A case goes by the shapes that the user named, or else by that of its first input."""
+    parts = ["copies", "compute", "overhead"]
+    sheet = Sheet(
+        [
+            ["shapes", ">threads", ">p50", ">p90", ">p99", ">runs/s"],
+            [f">{part}" for part in parts],
+            [">noise", ">runs"],
+        ],
+        title,
+    )
+    for case, names in zip(cases, named, strict=True):
+        label = format_shapes({name: case["shapes"][name] for name in names or list(case["shapes"])[:1]})
+        latencies = [duration(case[name]) for name in ("p50", "p90", "p99")]
+        rate = f"{case['runs_per_second']:,.{0 if case['runs_per_second'] >= 100 else 2}f}"
+        split = [f"{duration(case[part])} ({case[part] / case['p50']:.0%})" for part in parts]
+        noise = "" if case["noise"] is None else duration(case["noise"])
+        sheet.add(
+            (label or "no inputs", "cyan"),
+            str(case["threads"] or ""),
+            *latencies,
+            rate,
+            *split,
+            noise,
+            f"{case['runs']:,}",
+        )
+    return sheet

@@ -1,0 +1,56 @@
+"""Drawing a tensor, a map, an array or an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+
+from engine_io.debug.compare import Comparison
+from engine_io.debug.contents import contents_sheet, corners_sheet
+from engine_io.debug.interface import engine_sheets
+from engine_io.errors import EngineIOError, naming
+from engine_io.ops.array import TensorArray
+from engine_io.ops.values import readable
+from engine_io.runtime.engine import Engine
+from engine_io.tensor.tensor import Tensor
+
+
+def show(obj: Any, title: str = "", *, fold: bool = True, console: Console | None = None) -> None:
+    """Print what is in a tensor or any array, a mapping of them, a TensorArray, an engine or a comparison.
+
+    It reads every value, and copies GPU data to the host to do so. With `fold`, the members of a family such as
+    `past_key_values.N.key` share one row, apart from any that is odd.
+    """
+    (console or Console()).print(renderable(obj, title, fold=fold))
+
+
+def renderable(obj: Any, title: str = "", *, fold: bool = True) -> RenderableType:
+    """What `show` prints, for rich."""
+    if isinstance(obj, Engine):
+        return engine_sheets(obj, title, fold)
+    if isinstance(obj, Comparison):
+        return obj.sheet(title, fold)
+    tensors = _named(obj)
+    sheet = contents_sheet(tensors, title, fold)
+    if len(tensors) == 1 and (lone := next(iter(tensors.values()))).size:
+        return Group(sheet, "", corners_sheet(lone))
+    return sheet
+
+
+def _named(obj: Any) -> dict[str, Tensor]:
+    if isinstance(obj, TensorArray):
+        obj = {str(index): tensor for index, tensor in enumerate(obj.views())}
+    elif isinstance(obj, list | tuple) and any(getattr(each, "shape", ()) for each in obj[:1]):
+        obj = dict(enumerate(obj))  # what a runtime returns: arrays, each of its own shape
+    elif not isinstance(obj, Mapping):
+        return {"tensor": readable(obj)}
+    tensors = {}
+    for name, value in obj.items():
+        try:
+            if value is not None:
+                tensors[str(name)] = readable(value)
+        except EngineIOError as error:
+            raise naming(error, "tensor", name) from None
+    return tensors
