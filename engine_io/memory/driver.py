@@ -29,6 +29,11 @@ def call(name: str, *args: Any) -> Any:
     """Call the driver, and return the value that comes after the status, if any."""
     if _unusable:
         raise DeviceError(_unusable)
+    return insist(name, *args)
+
+
+def insist(name: str, *args: Any) -> Any:
+    """`call`, even after a sticky error: for what must be undone."""
     result = getattr(api(), name)(*args)
     if result[0]:
         raise failure(name, result[0])

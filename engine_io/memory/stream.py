@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from engine_io.errors import ArgumentError, DeviceError, EngineIOError, LocationError, quoted
 from engine_io.memory.device import Device
-from engine_io.memory.driver import NOT_READY, api, call, failure
+from engine_io.memory.driver import NOT_READY, api, call, failure, insist
 
 LEGACY = 1
 """The handle of the legacy default stream, which torch and CuPy use unless told otherwise."""
@@ -154,7 +154,7 @@ class Graph(_Resource):
             try:
                 work()
             finally:  # a spoilt capture must be ended too
-                graph = call("cuStreamEndCapture", stream.native)
+                graph = insist("cuStreamEndCapture", stream.native)
                 device.destroy("cuGraphDestroy", graph)  # once the capture's block has ended
             return Graph(stream, graph)
         return None

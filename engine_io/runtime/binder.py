@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from engine_io.errors import ArgumentError, EngineError, quoted
 from engine_io.memory.address import Array
-from engine_io.memory.stream import Stream
 from engine_io.runtime.backend import Backend
 from engine_io.runtime.family import Family
 from engine_io.runtime.feed import Value, gather, gather_shape_values, gather_targets
@@ -47,7 +46,7 @@ class Binder:
         parts: list[Any] = [outputs, location, cast]
         values = gather(self.backend, feed, parts)
         if self.planner.by_value:
-            gather_shape_values(self.planner.by_value, values, parts, stream)
+            gather_shape_values(self.backend, self.planner.by_value, values, parts, stream)
         targets = {} if out is None else gather_targets(self.backend, out, values, parts)
         key = tuple(parts)
         try:
@@ -78,10 +77,8 @@ class Binder:
         self, key: Key, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor], stream: Any
     ) -> TensorMap:
         """Run a job."""
-        if stream is not None and self.backend.device is None:
-            wait_for(stream, values)
-        if plan.converting:
-            values = plan.convert(values, stream)
+        if stream is not None or plan.converting:
+            values = plan.convert(values, stream, self.backend.device)
         if plan.direct:
             result = deferred_map(partial(_named, plan.wanted), self.backend.run_arrays(plan.wanted, values))  # type: ignore[misc,arg-type]
         else:
@@ -141,12 +138,6 @@ class Binder:
         self._closed = True
         self._forget()
         self.lanes.close()
-
-
-def wait_for(stream: Any, values: dict[str, Value]) -> None:
-    """An engine on the host meets the caller's stream by waiting for it."""
-    devices = [value.device for value in values.values() if isinstance(value, Tensor)]
-    (stream if isinstance(stream, Stream) else Stream.of(stream, max(devices, default=0))).synchronize()
 
 
 def _named(names: tuple[str, ...], arrays: list[Array]) -> dict[str, Array]:

@@ -11,7 +11,7 @@ from engine_io.errors import ArgumentError, EngineError, quoted
 from engine_io.ops.copy import clone, copy
 from engine_io.ops.create import uninitialised
 from engine_io.ops.values import readable
-from engine_io.runtime.binder import Binder, wait_for
+from engine_io.runtime.binder import Binder
 from engine_io.runtime.checks import as_declared
 from engine_io.runtime.feed import Value, gather
 from engine_io.runtime.inputs import obstacle
@@ -139,10 +139,8 @@ class Binding:
     def run(self, stream: Any = None) -> TensorMap:
         """Run on what `inputs` holds now, and return `outputs`. It waits as `Engine.run` does."""
         frame, values, lane = self._frame, self._values, self._lane
-        if stream is not None and self._binder.backend.device is None:
-            wait_for(stream, values)
-        if frame.plan.converting:
-            values = frame.plan.convert(values, stream)
+        if stream is not None or frame.plan.converting:
+            values = frame.plan.convert(values, stream, self._binder.backend.device)
         try:
             with lane.lock:
                 if lane.closed:

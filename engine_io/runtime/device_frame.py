@@ -28,9 +28,9 @@ class DeviceFrame(Frame):
     def __init__(self, lane: Lane, plan: Plan, call: Call, private: bool) -> None:
         super().__init__(lane, plan, call, private)
         assert lane.stream
-        self._lane, self._stream = lane, lane.stream
+        self._lane, self._stream, self._private = lane, lane.stream, private
         on_gpu = all(outlet.destination in (GPU, None) for outlet in self.outlets.values())
-        # A private slab's inputs are the caller's to rewrite as soon as the run returns.
+        # A private slab is the caller's too, who may rewrite its inputs as soon as the run returns.
         self._may_return_early = on_gpu and not (self._collects or (private and self._layout.upload))
         self._graph: Graph | None = None
         self._patience = self._countdown = _RUNS_BEFORE_A_GRAPH if lane.most_graphs else 0
@@ -47,7 +47,7 @@ class DeviceFrame(Frame):
 
     def _launch(self, values: dict[str, Value], produced: Produced, stream: Any) -> None:
         caller = None if stream is None else Stream.of(stream, self._stream.device.index)
-        tensors = [tensor for tensor in produced.values() if tensor.location is GPU]
+        tensors = [tensor for tensor in produced.values() if self._private or tensor.location is GPU]
         tensors += [value for name in self._loose if isinstance(value := values[name], Tensor)]
         if tensors or caller:
             order(self._stream, tensors, caller)

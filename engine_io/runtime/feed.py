@@ -10,12 +10,12 @@ import numpy as np
 from engine_io.errors import ArgumentError, EngineIOError, TensorNameError, listed, naming
 from engine_io.memory.address import Array
 from engine_io.memory.pool import DEVICE_ALIGNMENT
+from engine_io.memory.stream import Stream
 from engine_io.ops.copy import to, writable
 from engine_io.ops.values import PYTHON_VALUES, python_values, values_of
 from engine_io.runtime.backend import Backend
 from engine_io.runtime.state import shared_memory
 from engine_io.tensor.adopt import as_tensor, plain
-from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import CPU, GPU
 
@@ -88,13 +88,23 @@ def _placement(tensor: Tensor) -> tuple[object, ...]:
     )
 
 
-def gather_shape_values(names: list[str], values: dict[str, Value], key: list[object], stream: Any) -> None:
+def wait_for(stream: Any, device: int | None, values: dict[str, Value]) -> None:
+    """Wait on the host for the caller's stream, which is on the engine's GPU or else on the feed's."""
+    if device is None:
+        device = max((value.device for value in values.values() if isinstance(value, Tensor)), default=0)
+    (stream if isinstance(stream, Stream) else Stream.of(stream, device)).synchronize()
+
+
+def gather_shape_values(
+    backend: Backend, names: list[str], values: dict[str, Value], key: list[object], stream: Any
+) -> None:
     """Bring to the host the inputs that a GPU engine reads there. Their values decide shapes, so they join `key`."""
     for name in names:
         if (value := values.get(name)) is not None:
             if isinstance(value, Tensor):
-                settle(value)
-                value = values_of(to(value, CPU, stream=stream))
+                if stream is not None:
+                    wait_for(stream, backend.device, values)
+                value = values_of(to(value, CPU))
             values[name] = value = value.copy()
             key.append(value.tobytes())
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from engine_io.memory import inflight
 from engine_io.memory.address import Array, address_of
 from engine_io.ops.create import empty_map, window
 from engine_io.ops.values import as_bytes, readable
@@ -17,6 +18,7 @@ from engine_io.runtime.outputs import Place, place_outputs
 from engine_io.runtime.plan import Plan
 from engine_io.runtime.slab import Slab, SlabLayout
 from engine_io.tensor.map import TensorMap, deferred_map
+from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW
 from engine_io.types.location import CPU, GPU
@@ -84,6 +86,8 @@ class Frame:
         return produced | self._call.collect() if self._collects else produced
 
     def _launch(self, values: dict[str, Value], produced: Produced, stream: Any) -> None:
+        if self.plan.targets and inflight.busy():  # an upload may still be reading a pinned target
+            settle(*produced.values())
         self._call.execute()
 
     def _attach(self, values: dict[str, Value], targets: dict[str, Tensor]) -> Produced:

@@ -13,12 +13,12 @@ from engine_io.ops.values import values_of
 from engine_io.runtime import checks
 from engine_io.runtime.backend import Backend
 from engine_io.runtime.checks import Given
-from engine_io.runtime.feed import Value
+from engine_io.runtime.feed import Value, wait_for
 from engine_io.runtime.inputs import Route, Step, obstacle, recast, require_in_place, route
 from engine_io.runtime.state import Sharing, shared_memory
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW
-from engine_io.types.location import CPU, GPU, Location
+from engine_io.types.location import CPU, CPU_PINNED, GPU, Location
 from engine_io.types.sizes import Shape
 
 # Up to here, copying a tensor through a slab at a fixed address costs less than binding it anew.
@@ -57,6 +57,8 @@ class Plan:
     small: int
     direct: bool
     """Whether the runtime's own call on arrays serves, with nothing bound."""
+    waits_for_stream: bool
+    """Whether the host reads memory that the caller's stream may be writing."""
     guesses: dict[str, Shape] = field(default_factory=dict)
     """Output shapes, seen in an earlier run, that the backend does not compute."""
     runs_to_guess: int = 0
@@ -70,8 +72,10 @@ class Plan:
         """Whether a run that changes no state binds an output at a shape that may be wrong."""
         return not self.state and bool(self.guesses or any(not target.detour for target in self.targets.values()))
 
-    def convert(self, values: dict[str, Value], stream: Any) -> dict[str, Value]:
+    def convert(self, values: dict[str, Value], stream: Any, device: int | None) -> dict[str, Value]:
         """The values as the engine takes them."""
+        if stream is not None and self.waits_for_stream:
+            wait_for(stream, device, values)
         return values | {name: self.apply(name, steps, values[name], stream) for name, steps in self.converting.items()}
 
     @staticmethod
@@ -162,7 +166,10 @@ class Planner:
             and location is CPU
             and self._foreign.isdisjoint([*values, *wanted])
         )
-        plan = Plan(profile, shapes, shape_values, routes, wanted, location, planned, state, aliases, small, direct)
+        waits = device is None or any(given[name].location is CPU_PINNED for name in routes)
+        plan = Plan(
+            profile, shapes, shape_values, routes, wanted, location, planned, state, aliases, small, direct, waits
+        )
         if backend.repeatable and not (state or fixed):
             plan.runs_to_guess = RUNS_BEFORE_A_GUESS
         return plan

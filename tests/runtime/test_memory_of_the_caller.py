@@ -191,3 +191,20 @@ def test_a_run_waits_for_the_stream_that_fills_its_input(load, location):
         results.append(engine.run({"x": rows(2, start)}, location=location, stream=running))
     for at, result in enumerate(results):
         assert_array_equal(host(result["y"]), rows(2, at // 2) + 1)
+
+
+def test_a_pinned_input_is_read_after_the_stream_has_filled_it(load):
+    engine, stream = load(INCREMENT), eio.Stream()
+    x, source = eio.full((2, 3), -1, "fp32", "cpu_pinned"), eio.to(rows(2), "gpu")
+    stream.download(x.ptr, source.ptr, x.nbytes)
+    assert_array_equal(engine.run({"x": x}, stream=stream)["y"].numpy(), rows(2) + 1)
+
+
+def test_a_bound_output_is_not_rewritten_while_an_upload_reads_it(load):
+    binding, stream = load(INCREMENT).bind({"x": rows(2)}, location="cpu_pinned"), eio.Stream()
+    uploads = []
+    for start in range(5):
+        eio.copy(binding.inputs["x"], rows(2, start))
+        uploads.append(eio.to(binding.run()["y"], "gpu", stream=stream))
+    for start, y in enumerate(uploads):
+        assert_array_equal(host(y), rows(2, start) + 1)
