@@ -6,6 +6,8 @@ much as a small model.
 
 from __future__ import annotations
 
+import ctypes
+import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,6 +65,8 @@ class OnnxRuntimeBackend:
         self.repeatable = _RANDOM.isdisjoint(graph.ops)
         self._in_place = _in_place_pairs(graph)
         self.native, self.options = session._sess, ort.RunOptions()
+        if platform.libc_ver()[0] == "glibc":  # loading leaves freed copies of the weights in its heap
+            ctypes.CDLL(None).malloc_trim(0)
 
     def run_arrays(self, wanted: Sequence[str], feed: dict[str, Array]) -> list[Array]:
         try:
