@@ -17,8 +17,8 @@ from engine_io.llm.decoder import Decoder
 from engine_io.llm.sampler import Logits
 
 ALIGNED = 256  # elements in a row are a multiple of this, so that any row's address can be bound on a GPU
-BINDINGS = 64
-SWAPPED = 32
+BINDINGS = 48  # every range of 8 slots, with room to spare
+SWAPPED = 32  # positions at a time
 
 
 class Cache(ABC):
@@ -36,6 +36,7 @@ class Cache(ABC):
         self.memory = eio.empty(shape, decoder.dtype, location=self._engine.location, device=self._engine.device)
         self._slab = self.memory[0]
         eio.fill(self._slab, 0)  # masked positions are multiplied by 0, which does not get rid of a NaN
+        self.vocab_size = len(self.prefill(0, 0, [0]))
 
     @abstractmethod
     def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> Logits:
@@ -62,9 +63,9 @@ class Cache(ABC):
     def clear(self, slot: int) -> None:
         eio.fill(self._slab[:, slot], 0)
 
-    def check(self) -> int:
+    def check(self) -> None:
         """Prove that a text's logits are the same whole as in pieces beside a longer text, which they are not if the
-        graph treats its cache in another way than its inputs suggest. Returns the size of the vocabulary."""
+        graph treats its cache in another way than its inputs suggest."""
         text = [1, 2, 3, 4, 5, 6, 7, 8][: min(self._context, self._decoder.most_tokens or 8)]
         short, last = text[:3], self.slots - 1
         whole = self.prefill(0, 0, short).copy()
@@ -81,7 +82,7 @@ class Cache(ABC):
             )
         for slot in {0, last}:
             self.clear(slot)
-        return len(whole)
+        self.engine_seconds = 0.0
 
     def _run(self, feed: Mapping[str, Any], past: eio.Tensor, present: eio.Tensor) -> Logits:
         """One run with shapes that may never come again. Of a prompt's logits, only the last leave the device."""
@@ -108,6 +109,7 @@ class InPlaceCache(Cache):
     def __init__(self, decoder: Decoder, slots: int, context: int) -> None:
         super().__init__(decoder, slots, context)
         self._binding = lru_cache(BINDINGS)(self._bind)
+        self._step_logits = eio.empty((slots, 1, self.vocab_size), self._engine.outputs["logits"].dtype)
 
     def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> Logits:
         row = self._slab[:, slot : slot + 1]
@@ -128,7 +130,8 @@ class InPlaceCache(Cache):
         decoder, rows = self._decoder, self._slab[:, low:high]
         feed = decoder.step_feed([[0]] * (high - low), [0] * (high - low), self._context)
         past, out = self._named(decoder.pasts, rows), self._named(decoder.presents, rows)
-        return self._engine.bind({**feed, **past}, out=out, outputs=["logits", *out])
+        out["logits"] = self._step_logits[: high - low]
+        return self._engine.bind({**feed, **past}, out=out, outputs=[*out])
 
 
 class ConcatenatedCache(Cache):
@@ -138,9 +141,9 @@ class ConcatenatedCache(Cache):
     planes = 3
 
     def __init__(self, decoder: Decoder, slots: int, context: int) -> None:
-        super().__init__(decoder, slots, context)
         self._plane = 1
         self._ready: dict[int, int] = {}  # the slots in that plane, and their lengths
+        super().__init__(decoder, slots, context)
 
     def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> Logits:
         logits: Logits = self._extend({slot: start}, [tokens])[0]

@@ -83,7 +83,8 @@ class LLM:
         self.engine, self.cache_kind, self.tokenizer = decoder.engine, decoder.kind, tokenizer
         self.slots, self.context = len(slots.held), context
         cache = CACHES[decoder.kind](decoder, self.slots, context)
-        self.vocab_size, self.cache_bytes = cache.check(), cache.memory.nbytes
+        cache.check()
+        self.vocab_size, self.cache_bytes = cache.vocab_size, cache.memory.nbytes
         self.eos = {token for token in eos if token < self.vocab_size}
         self._scheduler = scheduler = Scheduler(cache, slots, queue, chunk)
 

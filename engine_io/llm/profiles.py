@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -14,7 +15,7 @@ from engine_io.llm.folder import CHUNK, SLOTS, Settings, choose_context, find_en
 Shapes = dict[str, tuple[int, ...]]
 
 
-def decoder_profiles(model: Path, slots: int, context: int, chunk: int) -> dict[str, list[Shapes]]:
+def decoder_profiles(model: Path, slots: int, context: int, chunk: int) -> dict[str, Any]:
     """`build_engine`'s keywords for two profiles: a token for each of up to `slots` rows, and a chunk of one prompt."""
     try:
         inputs = onnx.load(model, load_external_data=False).graph.input

@@ -49,7 +49,7 @@ def assert_same(generations, expected):
 @pytest.mark.parametrize("export", EXPORTS)
 def test_greedy_tokens_are_those_of_transformers_alone_and_together(reference, export, reuse):
     (jobs, expected), (make, kind) = reference, EXPORTS[export]
-    with load_llm(make(), slots=4, context=256, chunk=48, reuse=reuse) as llm:
+    with load_llm(make(), slots=6 if reuse else 4, context=256, chunk=48, reuse=reuse) as llm:
 
         def submit(prompt, count):
             return llm.submit(prompt, Sampling(max_tokens=count, ignore_eos=True, logprobs=0))

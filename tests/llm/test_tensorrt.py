@@ -1,21 +1,20 @@
 """Generation on TensorRT, over the doubles."""
 
-import shutil
-
 import pytest
 
 import engine_io as eio
 from engine_io.llm import Sampling, load_llm
 from engine_io.llm.profiles import decoder_profiles
 from tests.llm.oracle import greedy, prompt_of
+from tests.llm.tiny import make_tiny
 
 ALIASES = {f"present.{n}.{kind}": f"past_key_values.{n}.{kind}" for n in range(2) for kind in ("key", "value")}
 
 
 @pytest.fixture
-def planned(trt, folders, tmp_path):
-    def planned(kind="fixed"):
-        folder = shutil.copytree(folders[kind], tmp_path / kind)
+def planned(trt, tmp_path):
+    def planned(kind="fixed", **changes):
+        folder = make_tiny(tmp_path / kind, kind, **changes)
         shapes = decoder_profiles(folder / "model.onnx", slots=3, context=256, chunk=16)
         profiles = [
             {name: (low[name], high[name], high[name]) for name in low}
@@ -44,23 +43,24 @@ def test_a_plan_gives_the_right_tokens_within_its_profiles(planned, kind):
 
 
 def test_the_onnx_file_is_built_when_tensorrt_is_asked_for(trt, folders, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("ENGINE_IO_CACHE", str(tmp_path))
     with load_llm(folders["fixed"], backend="tensorrt", slots=2, chunk=16) as llm:
         assert llm.engine.backend == "tensorrt"
         assert_a_mix_is_right(llm)
 
 
 def test_a_steady_step_is_one_graph_launch_and_the_cache_stays_on_the_gpu(planned, sim, stepper):
-    with load_llm(planned()) as llm:
+    with load_llm(planned(vocab_size=150_000, hidden_size=16)) as llm:
         try:
-            generations = [llm.submit(prompt_of(length), Sampling(max_tokens=12)) for length in (3, 9)]
+            for length in (3, 5, 9):
+                llm.submit(prompt_of(length), Sampling(max_tokens=12))
             stepper.step(5)
             with sim.counting() as calls:
                 stepper.step(4)
         finally:
             stepper.release()
-        assert [each.result().tokens for each in generations] == [greedy(prompt_of(n), 12) for n in (3, 9)]
     assert calls == {"cuGraphLaunch": 4, "cuStreamSynchronize": 4}
+    assert llm.stats().generated_tokens == 36
 
 
 def test_a_failed_launch_is_retried_for_each_request(planned, sim, stepper):

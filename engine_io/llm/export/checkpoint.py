@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,7 +35,7 @@ def export_llm(
     """Write `model`, a checkpoint's folder or its name on huggingface.co, to `folder`, which must be new or empty.
 
     `form` is "onnxruntime" or "tensorrt". `context` is the most tokens that the export can hold: by default the
-    model's own limit, or 2048 in the TensorRT form, where it is the cache's size. The folder appears once it is whole.
+    model's own limit, or 2048 in the TensorRT form, where it is the cache's size. A failure leaves no file behind.
     """
     for what, value, known in (("form", form, FORMS), ("dtype", dtype, DTYPES)):
         if value.lower() not in known:
@@ -51,10 +53,7 @@ def export_llm(
         window = config.get("use_sliding_window", True) and config.get("sliding_window")
         longest = min(filter(None, [config["max_position_embeddings"], window]))
         context = longest if context is None and form == "onnxruntime" else choose_context(context, longest)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
-            draft = Path(scratch, "draft")
-            draft.mkdir()
+        with drafting(target) as draft:
             with open(draft / "model.onnx.data", "wb") as data:
                 graph = Graph(data, DTYPES[dtype.lower()])
                 FORMS[form](graph, config, open_weights(source), context).write()
@@ -63,7 +62,6 @@ def export_llm(
             for name in KEPT:
                 if (source / name).exists():
                     shutil.copyfile(source / name, draft / name)
-            draft.replace(target)
     except KeyError as error:
         raise FormatError(f"{quoted(str(model))} lacks {error} in its config.json or model*.safetensors") from None
     except SafetensorError as error:
@@ -71,6 +69,21 @@ def export_llm(
     except OSError as error:
         raise FileError.of(error, "write", folder) from error
     return target
+
+
+@contextmanager
+def drafting(target: Path) -> Iterator[Path]:
+    """A scratch folder whose files move to `target` on success. It lies inside, as `target` may be a mount point."""
+    existed = target.exists()
+    target.mkdir(parents=True, exist_ok=True)
+    try:
+        with TemporaryDirectory(dir=target, prefix=".export-") as scratch:
+            yield Path(scratch)
+            for path in sorted(Path(scratch).iterdir(), key=lambda path: path.suffix == ".onnx"):
+                path.replace(target / path.name)
+    finally:
+        if not existed and not any(target.iterdir()):
+            target.rmdir()
 
 
 def fetch(model: str | os.PathLike[str], patterns: list[str]) -> Path:

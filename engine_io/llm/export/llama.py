@@ -66,25 +66,26 @@ class Llama(ABC):
 
     @abstractmethod
     def attend(self, layer: int, qkv: str) -> str:
-        """Attention over `qkv`, (batch, sequence, query + key + value), and the layer's cache."""
+        """Attention over the layer's cache and `qkv`, whose channels are the query, the key and the value."""
 
     def write(self) -> None:
         g, layers = self.graph, self.config["num_hidden_layers"]
-        embedding = g.weight(self.weights["model.embed_tokens.weight"]())
-        x = g.op("Gather", embedding, self.ids)
+        embedding = self.matrix(self.weights["model.embed_tokens.weight"]())
+        x = self.embed(embedding)
         for layer in range(layers):
             at = f"model.layers.{layer}."
             qkv = self.linear(self.norm(x, at + "input_layernorm"), *(f"{at}self_attn.{c}_proj" for c in "qkv"))
             x = g.op("Add", x, self.linear(self.attend(layer, qkv), at + "self_attn.o_proj"))
             if layer == layers - 1:  # the cache is complete, and only the last position's logits are wanted
-                x = g.op("Gather", x, g.constant([-1]), axis=1)
+                x = g.op("Gather", x, g.constant([-1]), axis=-2)
             wide = self.linear(self.norm(x, at + "post_attention_layernorm"), at + "mlp.gate_proj", at + "mlp.up_proj")
             gate, up = g.node("Split", wide, outputs=[None, None], axis=-1, num_outputs=2)
             gated = g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), up)
             x = g.op("Add", x, self.linear(gated, at + "mlp.down_proj"))
-        head = embedding if self.config.get("tie_word_embeddings") else g.weight(self.weights["lm_head.weight"]())
-        logits = g.output("logits", g.dtype, ["batch_size", 1, self.config["vocab_size"]])
-        g.op("Identity", self.project(self.norm(x, "model.norm"), head), output=logits)
+        head = embedding if self.config.get("tie_word_embeddings") else self.matrix(self.weights["lm_head.weight"]())
+        shape = 1, self.config["vocab_size"]
+        logits = g.output("logits", g.dtype, ["batch_size", *shape])
+        g.op("Reshape", self.project(self.norm(x, "model.norm"), head), g.constant([-1, *shape]), output=logits)
 
     def norm(self, x: str, name: str) -> str:
         scale = self.graph.weight(self.weights[f"{name}.weight"]())
@@ -93,15 +94,21 @@ class Llama(ABC):
     def linear(self, x: str, *names: str) -> str:
         """Several layers that share an input, as one."""
 
-        def joined(part: str) -> str:
-            return self.graph.weight(np.concatenate([self.weights[f"{name}.{part}"]() for name in names]))
+        def joined(part: str) -> NDArray[Any]:
+            return np.concatenate([self.weights[f"{name}.{part}"]() for name in names])
 
-        y = self.project(x, joined("weight"))
-        return self.graph.op("Add", y, joined("bias")) if f"{names[0]}.bias" in self.weights else y
+        g, y = self.graph, self.project(x, self.matrix(joined("weight")))
+        return g.op("Add", y, g.weight(joined("bias"))) if f"{names[0]}.bias" in self.weights else y
+
+    def matrix(self, array: NDArray[Any]) -> str:
+        """Store an array of shape (outputs, inputs) for `project` and `embed`."""
+        return self.graph.weight(array)
 
     def project(self, x: str, matrix: str) -> str:
-        """`x` times a `matrix` of shape (outputs, inputs)."""
         return self.graph.op("MatMul", x, self.graph.op("Transpose", matrix))
+
+    def embed(self, matrix: str) -> str:
+        return self.graph.op("Gather", matrix, self.ids)
 
     def turned_heads(self, qkv: str, positions: str) -> tuple[str, str, str]:
         """Query, key and value as (batch, heads, sequence, channels), the first two turned by their positions."""
@@ -126,7 +133,11 @@ class Llama(ABC):
 
 
 class OnnxRuntimeForm(Llama):
-    """GroupQueryAttention over a shared buffer: its cost follows the filled length, not the capacity."""
+    """GroupQueryAttention over a shared buffer: its cost follows the filled length, not the capacity.
+
+    Linear layers are 1x1 convolutions over an image of (1, batch, sequence, channels). For a batch of a few tokens,
+    the CPU provider's blocked convolution streams its weights faster than its MatMul does.
+    """
 
     def write(self) -> None:
         g = self.graph
@@ -137,20 +148,25 @@ class OnnxRuntimeForm(Llama):
         super().write()
 
     def attend(self, layer: int, qkv: str) -> str:
+        g, first = self.graph, self.graph.constant([0])
         past, present = self.cache(layer, "past_sequence_length", "total_sequence_length")
-        inputs = qkv, "", "", *past, *self.lengths, *self.turns
+        inputs = g.op("Squeeze", qkv, first), "", "", *past, *self.lengths, *self.turns
         settings = {"num_heads": self.heads, "kv_num_heads": self.kv_heads, "do_rotary": 1}
-        return self.graph.node("GroupQueryAttention", *inputs, outputs=[None, *present], domain=MICROSOFT, **settings)[
-            0
-        ]
+        mixed, *_ = g.node("GroupQueryAttention", *inputs, outputs=[None, *present], domain=MICROSOFT, **settings)
+        return g.op("Unsqueeze", mixed, first)
+
+    def matrix(self, array: NDArray[Any]) -> str:
+        return self.graph.weight(array[..., None, None])
 
     def project(self, x: str, matrix: str) -> str:
-        # As a 1x1 convolution whose pixels are the tokens. For a handful of rows, the CPU provider's blocked
-        # convolution streams its weights faster than its MatMul does.
         g = self.graph
-        image = g.op("Transpose", g.op("Unsqueeze", x, g.constant([0])), perm=[0, 3, 1, 2])
-        image = g.op("Conv", image, g.op("Unsqueeze", matrix, g.constant([2, 3])))
-        return g.op("Squeeze", g.op("Transpose", image, perm=[0, 2, 3, 1]), g.constant([0]))
+        return g.op("Transpose", g.op("Conv", g.op("Transpose", x, perm=[0, 3, 1, 2]), matrix), perm=[0, 2, 3, 1])
+
+    def embed(self, matrix: str) -> str:
+        g = self.graph
+        return g.op(
+            "Reshape", g.op("Gather", matrix, g.op("Unsqueeze", self.ids, g.constant([0]))), g.constant([0] * 4)
+        )
 
 
 class TensorRTForm(Llama):
