@@ -77,13 +77,14 @@ def assert_clean(sim):
 @pytest.fixture
 def gpu(request):
     """A CUDA driver. Yields the simulator, or None on a real GPU. A violation or a leak fails the test."""
+    gc.freeze()  # so that a collection looks only at what the test made, and is quick
+    request.addfinalizer(gc.unfreeze)
     if request.config.getoption("--real-gpu"):
         yield None
         release_everything()
         return
     sim = simulator()
     sim.reset()
-    gc.freeze()  # so that a collection looks only at what the test made, and is quick
     yield sim
     # pytest holds the values of the test's other fixtures until every teardown has run.
     for name in request.node.funcargs:
@@ -92,7 +93,6 @@ def gpu(request):
         if not request.node.stash.get(_FAILED, False):  # a failure's traceback keeps the test's tensors alive
             assert_clean(sim)
     finally:
-        gc.unfreeze()
         sim.reset()
         forget_failure()
 

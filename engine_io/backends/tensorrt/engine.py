@@ -21,8 +21,11 @@ _CAUSES = {
     ),
     r"find plugin|plugin.* not found": "the plan needs a plugin; name its library with plugins= (--plugin)",
     r"incompatible device|compute capability": f"the plan was built for another kind of GPU; {_REBUILD}",
-    r"header\.size|blobSize": CUT_SHORT,
-    r"version": f"the plan was built by another version of TensorRT; {_REBUILD}, or install that version",
+    r"plan\.header\.size == blobSize": CUT_SHORT,
+    r"driver version": "the NVIDIA driver is too old for this TensorRT; update the driver",
+    r"version of TensorRT|version ?tag|plan major version": (
+        f"the plan was built by another version of TensorRT; {_REBUILD}, or install that version"
+    ),
 }
 
 

@@ -81,7 +81,7 @@ class Library:
 
     def failure(self, kind: type[EngineIOError], what: str) -> EngineIOError:
         """The error for a call that has just failed."""
-        reason = self.take_error() or "it logged no reason"
+        reason = self.take_error() or "its reason, if any, went to a logger that another library gave TensorRT first"
         return (OutOfMemoryError if _OUT_OF_MEMORY.search(reason) else kind)(f"{what}: {reason}")
 
     def load_plugins(self, paths: Plugins) -> None:

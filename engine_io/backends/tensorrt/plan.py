@@ -11,7 +11,7 @@ _RTX_MAGIC = b"vtrt"
 _MAGICS = (b"ftrt", b"ptrt", _RTX_MAGIC)
 _HEADER_BYTES = 64
 
-CUT_SHORT = "the plan is cut short; copy it again, or rebuild it"
+CUT_SHORT = "the plan is cut short, or not of the size that its header gives; copy it again, or rebuild it"
 
 
 class Plan(NamedTuple):

@@ -7,6 +7,7 @@ import pytest
 import engine_io as eio
 from tests.backends.tensorrt.models import DOUBLE, TWO_PROFILES, assert_equal, rows, save
 from tests.cli.invoke import invoke
+from tests.doubles.tensorrt.graph import as_model
 from tests.doubles.tensorrt.plan import make_plan
 
 FLAVOURS = ["10.0", "11", "lean", "dispatch", "rtx"]
@@ -82,6 +83,22 @@ def test_each_kind_of_bad_plan_gets_its_own_message(trt, tmp_path, flavour, dama
     path.write_bytes(damage(trt.use(flavour).make_plan(DOUBLE, flavour=flavour)))
     with pytest.raises(eio.LoadError, match=rf'cannot load ".*bad\.plan": .*{cause}'):
         eio.load_engine(path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda plan: plan[:-5], "cut short"),
+        (lambda plan: with_ultralytics_header(plan + b"\n"), "not of the size that its header gives"),
+        (lambda plan: plan[:200].ljust(len(plan), b"\0"), "refuses the plan.*Serialization"),
+        (lambda plan: plan, "driver is too old"),  # which is what TensorRT makes of the simulated one
+    ],
+)
+def test_the_real_librarys_reasons_are_told_apart(sim, monkeypatch, damage, cause):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    plan = eio.build_engine(as_model(DOUBLE).SerializeToString(), max_shapes="x:4x3")
+    with pytest.raises(eio.LoadError, match=cause):
+        eio.load_engine(damage(plan))
 
 
 def test_host_code_runs_only_on_request(load):
