@@ -16,6 +16,7 @@ from engine_io.debug.feeds import random_feed
 from engine_io.debug.interface import runs_on
 from engine_io.debug.sheet import Sheet, duration
 from engine_io.errors import ArgumentError, quoted
+from engine_io.types.sizes import Shape
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ def command(
     model: Model,
     feeding: Feeding,
     shapes: Annotated[
-        list[str] | None, Option(metavar="NAME:SHAPE,...", help="Shapes, such as ids:1x128. Repeat it to time several.")
+        list[str] | None,
+        Option(metavar="NAME:SHAPE,...", help="Shapes, such as ids:1x128 or batch:8. Repeat it to time several."),
     ] = None,
     seconds: Annotated[float, Option(metavar="TIME", help="How long each case is timed.")] = 2.0,
     runs: Annotated[int | None, Option(min=1, metavar="COUNT", help="Time exactly this many runs instead.")] = None,
@@ -64,22 +66,16 @@ def command(
                 for feed in feeds:
                     timing = bench(engine, feed, seconds, runs, warmup, loading.cast, progress)
                     used = {name: tensor.logical_shape for name, tensor in feed.items()}
-                    cases.append(
-                        {
-                            "shapes": used,
-                            "threads": threads,
-                            **asdict(timing),
-                            "runs_per_second": timing.runs_per_second,
-                        }
-                    )
+                    figures = asdict(timing) | {"runs_per_second": timing.runs_per_second}
+                    cases.append({"shapes": used, "threads": threads, **figures})
     if as_json:
         print_json({"backend": engine.backend, "cases": cases})
     else:
-        Console().print(_sheet(f"{model}: {runs_on(engine)}", cases, [list(each) for each in sweep] * len(counts)))
+        Console().print(_sheet(f"{model}: {runs_on(engine)}", cases, sweep * len(counts)))
     hint_at_tensorrt(engine, loading)
 
 
-def _sheet(title: str, cases: list[dict[str, Any]], named: list[list[str]]) -> Sheet:
+def _sheet(title: str, cases: list[dict[str, Any]], asked: list[dict[str, Shape]]) -> Sheet:
     """A case goes by the shapes that the user named, or else by that of its first input."""
     parts = ["copies", "compute", "overhead"]
     sheet = Sheet(
@@ -90,8 +86,8 @@ def _sheet(title: str, cases: list[dict[str, Any]], named: list[list[str]]) -> S
         ],
         title,
     )
-    for case, names in zip(cases, named, strict=True):
-        label = format_shapes({name: case["shapes"][name] for name in names or list(case["shapes"])[:1]})
+    for case, shapes in zip(cases, asked, strict=True):
+        label = format_shapes(shapes or dict(list(case["shapes"].items())[:1]))
         latencies = [duration(case[name]) for name in ("p50", "p90", "p99")]
         rate = f"{case['runs_per_second']:,.{0 if case['runs_per_second'] >= 100 else 2}f}"
         split = [f"{duration(case[part])} ({case[part] / case['p50']:.0%})" for part in parts]

@@ -19,7 +19,7 @@ from engine_io.debug.feeds import random_feed
 from engine_io.debug.interface import explanation_sheet, runs_on
 from engine_io.debug.sheet import duration
 from engine_io.debug.show import renderable
-from engine_io.errors import ArgumentError, EngineIOError, TensorNameError, listed, naming, quoted
+from engine_io.errors import ArgumentError, EngineError, EngineIOError, TensorNameError, listed, naming, quoted
 from engine_io.ops.files import save_tensors
 from engine_io.ops.logical import logical_values
 from engine_io.runtime.engine import Engine
@@ -33,7 +33,7 @@ def command(
     feeding: Feeding,
     random: Annotated[bool, Option("--random", help="Make up each input that is not given.")] = False,
     shapes: Annotated[
-        list[str] | None, Option(metavar="NAME:SHAPE,...", help="Shapes of random and raw inputs, such as ids:1x128.")
+        list[str] | None, Option(metavar="NAME:SHAPE,...", help="Shapes of random and raw inputs: ids:1x128, batch:8.")
     ] = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Save the outputs.")] = None,
     only: Annotated[list[str] | None, Option(metavar="NAME", help="Keep only this output. Repeatable.")] = None,
@@ -68,7 +68,11 @@ def command(
         if save_inputs:
             save_tensors(save_inputs, feed)
         treatments = engine.explain(feed, only or None, cast=loading.cast) if explain else []
-        results = run(engine, model)
+        try:
+            results = run(engine, model)
+        except EngineError as error:
+            hint = "\nThe inputs were made up. If they are the cause, give some with -i, or their sizes with --shapes."
+            raise EngineError(f"{error}{hint if random else ''}") from None
     comparison = None
     if against:
         with _reference(loading, against).load(against) as other:

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from engine_io.cli.options import Json, Unfolded
+from engine_io.cli import inspect
+from engine_io.cli.options import Json, Loading, Unfolded
 from engine_io.cli.output import print_json
 from engine_io.debug.contents import contents_data
 from engine_io.debug.show import show
@@ -20,7 +21,13 @@ def command(
     unfolded: Unfolded = False,
     as_json: Json = False,
 ) -> None:
-    """Show the type, range, histogram and first values of each tensor in a file, and any NaN or Inf."""
+    """Show the type, range, histogram and first values of each tensor in a file, and any NaN or Inf.
+
+    A model or a plan is shown as by inspect.
+    """
+    if file.suffix.lower() in (".onnx", ".plan", ".engine", ".trt") and not names:
+        inspect.command(model=file, unfolded=unfolded, as_json=as_json, loading=Loading())
+        return
     tensors = dict(load_tensors(file))
     if names:
         chosen = set()

@@ -116,4 +116,6 @@ def _resident(engine: Engine, name: str, value: Any) -> Tensor:
     """A copy of an input that the engine can read where it is."""
     spec = engine.inputs[name]
     tensor = cast_to(readable(value), spec.dtype)
-    return clone(tensor if spec.layout is NCHW else relayout(tensor, spec.layout), spec.location, engine.device)
+    if spec.layout is not NCHW and len(set(spec.layouts)) == 1:  # otherwise the profile decides, on each run
+        tensor = relayout(tensor, spec.layout)
+    return clone(tensor, spec.location, engine.device)

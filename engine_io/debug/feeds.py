@@ -30,12 +30,17 @@ def random_feed(
 ) -> TensorMap:
     """`given`, and random values for each other input that `engine` needs or that `shapes` names.
 
-    A free axis takes its size from `shapes`, from an input that shares its name, or from a profile's best shape.
-    Failing those the first axis is 1, a past is empty and any other is 32. Floats lie in 0..1, and integers are 0 or 1,
-    which any table of ids has rows for. Masks and lengths are ones, and positions count up.
+    `shapes` is by the names of inputs or of dimensions. Any other free axis takes its size from an input that shares
+    its name, or from a profile's best shape. Failing those the first axis is 1, a past is empty and any other is 32.
+    Floats lie in 0..1, and integers are 0 or 1, which any table of ids has rows for. Masks and lengths are ones, and
+    positions count up.
     """
     feed = TensorMap({name: readable(value) for name, value in (given or {}).items() if value is not None})
     known = {name: measure(shape)[0] for name, shape in (shapes or {}).items()}
+    dims = {dim for spec in engine.inputs.values() for dim in spec.dims} - engine.inputs.keys()
+    named: dict[object, int] = {
+        name: known.pop(name)[0] for name in list(known) if name in dims and len(known[name]) == 1
+    }
     for name in (*known, *feed):
         if name not in engine.inputs:
             raise TensorNameError.unknown("input", name, engine.inputs)
@@ -46,7 +51,7 @@ def random_feed(
                 f"input {quoted(name)} is given values of shape {shape}, and shape {known[name]}; drop one"
             )
     specs = [spec for name, spec in engine.inputs.items() if name in known or not spec.optional]
-    profile, sizes = _profile(specs, known), _sizes(specs, known)
+    profile, sizes = _profile(specs, known), _sizes(specs, known) | named
     known |= {spec.name: _shape(spec, profile, sizes) for spec in specs if spec.name not in known}
     signature = {spec.name: Signature(TensorType(CPU, NCHW, spec.dtype), known[spec.name]) for spec in specs}
     engine.check(signature | feed.signature(), cast=True)  # before any memory is spent on a shape that is refused
@@ -93,8 +98,7 @@ def _shape(spec: TensorSpec, profile: int, sizes: dict[object, int]) -> Shape:
         key = _identity(spec, axis)
         if spec.ranges:
             low, best, high = (each[axis] for each in spec.ranges[profile])
-            shared = sizes.setdefault(key, best) if isinstance(key, str) else sizes.get(key, best)
-            shape[axis] = shared if low <= shared <= high else best
+            shape[axis] = sizes[key] if low <= sizes.get(key, -1) <= high else best
         else:
             shape[axis] = sizes.setdefault(key, _usual_size(key, sizes) if axis else 1)
     return tuple(shape)

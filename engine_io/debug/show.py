@@ -10,7 +10,7 @@ from rich.console import Console, Group, RenderableType
 from engine_io.debug.compare import Comparison
 from engine_io.debug.contents import contents_sheet, corners_sheet
 from engine_io.debug.interface import engine_sheets
-from engine_io.errors import EngineIOError, naming
+from engine_io.errors import BoundsError, EngineIOError, naming
 from engine_io.ops.array import TensorArray
 from engine_io.ops.values import readable
 from engine_io.runtime.engine import Engine
@@ -41,7 +41,7 @@ def renderable(obj: Any, title: str = "", *, fold: bool = True) -> RenderableTyp
 
 def _named(obj: Any) -> dict[str, Tensor]:
     if isinstance(obj, TensorArray):
-        obj = {str(index): tensor for index, tensor in enumerate(obj.views())}
+        obj = {index: _written(obj, index) for index in range(len(obj))}
     elif isinstance(obj, list | tuple) and any(getattr(each, "shape", ()) for each in obj[:1]):
         obj = dict(enumerate(obj))  # what a runtime returns: arrays, each of its own shape
     elif not isinstance(obj, Mapping):
@@ -54,3 +54,10 @@ def _named(obj: Any) -> dict[str, Tensor]:
         except EngineIOError as error:
             raise naming(error, "tensor", name) from None
     return tensors
+
+
+def _written(array: TensorArray, index: int) -> Tensor | None:
+    try:
+        return array.read(index)
+    except BoundsError:  # a gap
+        return None

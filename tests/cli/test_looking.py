@@ -22,6 +22,7 @@ def test_inspect_shows_a_model():
     result = invoke("inspect", "subtract.onnx")
     assert "subtract.onnx: onnxruntime on the CPU" in result.out
     assert result.out.count("FP32   (N, 3)") == 3
+    assert invoke("show", "subtract.onnx").out == result.out
     data = invoke("inspect", "subtract.onnx", "--json").json
     assert (data["backend"], list(data["inputs"]), list(data["outputs"])) == ("onnxruntime", ["a", "b"], ["y"])
     assert data["inputs"]["a"].items() >= {"dtype": "FP32", "shape": [-1, 3], "dims": ["N", None]}.items()
@@ -113,6 +114,16 @@ def test_bench_takes_given_inputs_and_plans(trt):
     assert (result.status, result.err) == (0, "")
     assert "tensorrt on GPU 0" in result.out
     assert "x:2x3" in result.out
+
+
+@pytest.mark.parametrize("formats", ["CHW4", ["CHW4", "LINEAR"]])
+def test_bench_sweeps_over_profiles_and_their_formats(trt, formats):
+    profiles = [{"x": [(n, 3, 2, 2)] * 3} for n in (1, 6)]
+    Path("m.plan").write_bytes(trt.make_plan(identity("float16", "[n,3,2,2]"), profiles, formats={"x": formats}))
+    result = invoke(
+        "bench", "m.plan", "--shapes", "x:6x3x2x2", "--shapes", "x:1x3x2x2", "--runs", 2, "--warmup", 1, "--json"
+    )
+    assert [case["shapes"]["x"][0] for case in result.json["cases"]] == [6, 1]
 
 
 def findings(data):

@@ -99,6 +99,12 @@ def test_outputs_are_saved_and_a_failed_run_leaves_the_file_alone(name, read):
     np.testing.assert_array_equal(read(name), X + 1, strict=True)
 
 
+def test_a_failure_on_random_inputs_says_that_they_may_be_the_cause(onnx_file):
+    onnx_file("m.onnx", "g (float[1,w] x) => (float[?] y) { to = Constant<value_ints=[5]>()  y = Reshape(x, to) }")
+    assert "The inputs were made up" in invoke("run", "m.onnx", "--random").err
+    assert len(y_of("m.onnx", "--random", "--shapes", "w:5")) == 5
+
+
 def test_only_picks_outputs(onnx_file):
     onnx_file("m.onnx", TWO_OUTPUTS)
     assert list(invoke("run", "m.onnx", "--random", "--only", "minus", "--json").json["outputs"]) == ["minus"]

@@ -33,6 +33,10 @@ def test_given_values_are_kept_and_settle_shared_dimensions():
     assert (shapes(feed), feed["b"].ptr) == ([(5, 3), (5, 3)], b.ctypes.data)
 
 
+def test_a_dimension_can_be_sized_by_its_name():
+    assert shapes(random_feed(load(SUBTRACT), {"N": 6})) == [(6, 3), (6, 3)]
+
+
 def test_unnamed_axes_follow_an_input_that_is_declared_alike():
     engine = declaring("int64[?,?] a, int64[?,?] b, float[?,3,?,?] image")
     assert shapes(random_feed(engine, {"a": (2, 9)})) == [(2, 9), (2, 9), (1, 3, 32, 32)]
