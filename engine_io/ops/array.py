@@ -11,10 +11,10 @@ from engine_io.errors import BoundsError, DTypeError, LimitError, ShapeError, qu
 from engine_io.limits import MAX_TENSORS
 from engine_io.memory.address import Array
 from engine_io.ops.copy import clone
-from engine_io.ops.fill import fill
-from engine_io.ops.join import join
+from engine_io.ops.fill import fill, full
+from engine_io.ops.join import join, join_rows
 from engine_io.ops.values import PYTHON_VALUES, python_values, readable
-from engine_io.tensor.adopt import VIEWABLE, from_array
+from engine_io.tensor.adopt import from_array
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
 from engine_io.types.location import CPU
@@ -22,6 +22,9 @@ from engine_io.types.sizes import Shape, integers
 
 Offsets = tuple[Shape, ...]
 """Sequence offsets (LoD), outermost level first. Each level cuts the next, and the last cuts a tensor's rows."""
+
+_Plain = tuple[Shape, np.dtype[Any], bytes]
+"""A CPU element with no layout. Bytes are the cheapest copy to make, and to join."""
 
 _ndarray = np.ndarray
 
@@ -32,22 +35,24 @@ class TensorArray:
     Given a `dtype`, it refuses tensors of any other.
     """
 
-    __slots__ = ("_elements", "_lods", "dtype")
+    __slots__ = ("_accepted", "_elements", "_gaps", "_lods", "dtype")
 
     def __init__(self, dtype: Any = None) -> None:
         self.dtype = None if dtype is None else DType.of(dtype)
-        self._elements: list[Array | Tensor | None] = []  # plain CPU data is an array, which is cheaper to make
+        self._elements: list[_Plain | Tensor | None] = []
+        self._gaps = 0
         self._lods: dict[int, Offsets] = {}
+        self._accepted: object = None  # the NumPy dtype of the last array that passed the checks
 
     @staticmethod
     def like(array: TensorArray, value: Any) -> TensorArray:
         """An array with the types, shapes, offsets and gaps of `array`, whose every element is filled with `value`."""
         made = TensorArray(array.dtype)
-        made._lods = array._lods.copy()
-        made._elements = [None if element is None else made._own(element) for element in array._elements]
-        for element in made._elements:
-            if element is not None:
-                fill(element, value)
+        made._gaps, made._lods = array._gaps, array._lods.copy()
+        for view in array.views():
+            if view is not None:
+                fill(view := clone(view), value)
+            made._elements.append(None if view is None else made._own(view))
         return made
 
     def append(self, tensor: Any, lod: Sequence[Any] | None = None) -> None:
@@ -67,13 +72,15 @@ class TensorArray:
         if lod is None:
             self._lods.pop(at, None)
         else:
-            self._lods[at] = _offsets(lod, element.shape)
-        self._elements += [None] * (at + 1 - len(self))
+            self._lods[at] = _offsets(lod, _view(element).shape)
+        added = [None] * (at + 1 - len(self))
+        self._elements += added
+        self._gaps += len(added) - (self._elements[at] is None)
         self._elements[at] = element
 
     def read(self, index: int) -> Tensor:
         """A copy of the element at `index`, which may be negative."""
-        return readable(self._own(self._element(index)))
+        return clone(_view(self._element(index)))
 
     def lod(self, index: int) -> Offsets:
         """The sequence offsets that were written with the element at `index`; () if none were."""
@@ -87,17 +94,26 @@ class TensorArray:
         self._lods.pop(at, None)
         if at < len(self):
             self._lods = {other - (other > at): lod for other, lod in self._lods.items()}
-        return readable(element)
+        return element if isinstance(element, Tensor) else clone(_view(element))
 
     def to_tensor(self, axis: int = 0, stack: bool = False) -> tuple[Tensor, Tensor]:
         """The elements concatenated along `axis` or stacked on it, in new memory where the first of them is; and each
         element's own extent on that axis, as INT32 on the CPU. Where an element has no such axis, that is 1."""
         if not self._elements:
             raise ShapeError("the array is empty: it has no element 0 to give a shape and a dtype")
-        if type(None) in set(map(type, self._elements)):
+        if self._gaps:
             self._element([element is None for element in self._elements].index(True))
-        joined, extents = join(self._elements, integers((axis,), "axes")[0], bool(stack), None, "element")
-        return joined, from_array(python_values(extents, DType.INT32))
+        (axis,), stack = integers((axis,), "axes"), bool(stack)
+        rows = _as_rows(self._elements)
+        if rows is None:
+            joined, extents = join(list(map(_part, self._elements)), axis, stack, None, "element")
+            return joined, from_array(python_values(extents, DType.INT32))
+        joined, extent = join_rows(rows, axis, stack, "element")
+        return joined, full((len(self),), extent, DType.INT32)
+
+    def views(self) -> list[Tensor | None]:
+        """The elements themselves, read-only and not copied, with `None` for a gap."""
+        return [None if element is None else _view(element) for element in self._elements]
 
     def __len__(self) -> int:
         return len(self._elements)
@@ -111,18 +127,19 @@ class TensorArray:
     def __repr__(self) -> str:
         return f"TensorArray[length={len(self)}, type={self.dtype or 'any'}]"
 
-    def _own(self, source: Any) -> Array | Tensor:
+    def _own(self, source: Any) -> _Plain | Tensor:
         """A copy to keep."""
-        if type(source) is not _ndarray or (dtype := VIEWABLE.get(source.dtype)) is None:
-            if self.dtype and type(source) in PYTHON_VALUES:
-                source = python_values(source, self.dtype)
-            source = source if type(source) is Tensor else readable(source)
-            dtype = source.dtype
-            if source.location is CPU and not source._declared and not dtype.packed:
-                source = source._as_array() if source._array is None else source._array
-        if self.dtype is not None and dtype is not self.dtype:
-            raise DTypeError(f"this array holds {self.dtype}, got {dtype}; convert it first with engine_io.cast")
-        return source.copy() if type(source) is _ndarray else clone(source)
+        if type(source) is Tensor and not source._declared:
+            source = source if source._array is None or source.location is not CPU else source._array
+        if type(source) is _ndarray and source.dtype is self._accepted:
+            return source.shape, source.dtype, source.tobytes()
+        tensor = readable(python_values(source, self.dtype) if type(source) in PYTHON_VALUES else source)
+        if self.dtype not in (None, tensor.dtype):
+            raise DTypeError(f"this array holds {self.dtype}, got {tensor.dtype}; convert it with engine_io.cast")
+        if tensor.location is not CPU or tensor.layout or tensor.dtype.packed:
+            return clone(tensor)
+        self._accepted = tensor.dtype.numpy
+        return tensor.shape, tensor.dtype.numpy, tensor.numpy().tobytes()
 
     def _position(self, index: int) -> int:
         (index,) = integers((index,), "indexes")
@@ -130,11 +147,32 @@ class TensorArray:
             raise BoundsError(f"index {index} is out of bounds for an array of {len(self)} elements")
         return index % len(self)
 
-    def _element(self, index: int) -> Array | Tensor:
+    def _element(self, index: int) -> _Plain | Tensor:
         element = self._elements[self._position(index)]
         if element is None:
             raise BoundsError(f"element {index} was never written")
         return element
+
+
+def _part(element: Any) -> Array | Tensor:
+    """A view of an element, of the kind that is quickest to make."""
+    return element if isinstance(element, Tensor) else np.ndarray(*element)
+
+
+def _view(element: _Plain | Tensor) -> Tensor:
+    view = readable(_part(element))[...]
+    view.readonly = True
+    return view
+
+
+def _as_rows(elements: list[Any]) -> Array | None:
+    """One new array with a row for each element, if all are plain and alike."""
+    if Tensor in set(map(type, elements)):
+        return None
+    shapes, dtypes, data = ([element[field] for element in elements] for field in range(3))
+    if not shapes.count(shapes[0]) == dtypes.count(dtypes[0]) == len(elements):
+        return None
+    return np.ndarray((len(elements), *shapes[0]), dtypes[0], bytearray().join(data))
 
 
 def _offsets(lod: Sequence[Any], shape: Shape) -> Offsets:

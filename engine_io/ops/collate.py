@@ -52,9 +52,12 @@ def split(batch: Mapping[str, Any], sizes: Iterable[int] | Tensor) -> list[Tenso
     return [tensors.rows(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
-def _present(tensors: Any, position: int) -> dict[str, Any]:
+def _present(tensors: Any, position: int) -> Mapping[str, Any]:
     if type(tensors) is TensorMap:
         return tensors._tensors()
     if type(tensors) is not dict and not isinstance(tensors, Mapping):
         raise ArgumentError(f"collate takes a list of mappings, and item {position} is {type(tensors).__name__}")
-    return {name: value for name, value in tensors.items() if value is not None}
+    for value in tensors.values():
+        if value is None:
+            return {name: value for name, value in tensors.items() if value is not None}
+    return tensors

@@ -12,15 +12,22 @@ from typing import Any, overload
 import numpy as np
 
 from engine_io.errors import ArgumentError, DTypeError, ShapeError
-from engine_io.ops.create import empty_map, uninitialised
-from engine_io.ops.strided import copy_on_host
+from engine_io.memory.address import array_at
+from engine_io.ops.create import LARGE, empty_together, uninitialised, window
+from engine_io.ops.strided import copy_on_host, move_bytes
 from engine_io.ops.transfer import queued
-from engine_io.ops.values import as_bytes, readable
+from engine_io.ops.values import as_bytes, readable, readable_all
 from engine_io.tensor.adopt import as_tensor
-from engine_io.tensor.map import TensorMap
+from engine_io.tensor.map import TensorMap, map_of
 from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
-from engine_io.types.location import CPU, GPU, Location
+from engine_io.types.dtype import DType
+from engine_io.types.location import CPU, CPU_PINNED, GPU, Location
+
+_GAP = 2**14  # this many bytes cross the bus in the time that another trip takes to start
+
+_Move = tuple[Tensor, Tensor, int]
+"""A target, its source, and their size in bytes."""
 
 
 def copy(dst: Any, src: Any, stream: Any = None) -> None:
@@ -56,21 +63,68 @@ def to(source: Any, location: Location | str, device: int | None = None, stream:
 def to(source: Any, location: Location | str, device: int | None = None, stream: Any = None) -> Tensor | TensorMap:
     """A tensor, or a whole map, in `location`. What is there already is not copied, and a map moves in one copy."""
     location = Location.of(location)
-
-    def is_there(tensor: Tensor) -> bool:
-        return tensor.location is location and (location is not GPU or device in (None, tensor.device))
-
+    anywhere = location is not GPU or device is None
     if not isinstance(source, Mapping):
         source = readable(source)
-        return source if is_there(source) else clone(source, location, device, stream)
-    result = TensorMap({name: readable(value) for name, value in source.items() if value is not None})
-    moving = {name: tensor for name, tensor in result.items() if not is_there(tensor)}
+        there = source.location is location and (anywhere or source.device == device)
+        return source if there else clone(source, location, device, stream)
+    tensors = readable_all(source)
+    moving = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if tensor.location is not location or not (anywhere or tensor.device == device)
+    }
     if moving:
-        index = _device_for(next(iter(moving.values())), device)
-        fresh = empty_map({name: (tensor.shape, tensor.dtype) for name, tensor in moving.items()}, location, index)
-        copy_all(zip(fresh.values(), moving.values(), strict=True), stream, fresh=True)
-        result.update({name: _laid_like(tensor, fresh[name]) for name, tensor in moving.items()})
-    return result
+        sources = list(moving.values())
+        tensors.update(zip(moving, _clone_all(sources, location, _device_for(sources[0], device), stream), strict=True))
+    return map_of(tensors)
+
+
+def _clone_all(sources: list[Tensor], location: Location, device: int, stream: Any) -> list[Tensor]:
+    """Copies in one allocation. Small tensors cross the bus together, through a pinned mirror of the GPU's side."""
+    targets, sizes = empty_together(tuple([(source.shape, source.dtype) for source in sources]), location, device)
+    together, alone = [], []
+    for target, source, size in zip(targets, sources, sizes, strict=True):
+        target._declared = source._declared
+        if size < LARGE and (source.location is GPU) != (location is GPU) and (source._dense or location is GPU):
+            together.append((target, source, size))
+        else:
+            alone.append((target, source))
+    if location is GPU and together:
+        alone.insert(0, _gather(together))  # first, since its span may cover targets that come from another GPU
+    elif together:
+        alone += _scatter(together, stream)
+    copy_all(alone, stream)
+    return targets
+
+
+def _gather(moves: list[_Move]) -> tuple[Tensor, Tensor]:
+    """The one upload that does for many."""
+    first, (last, _, size) = moves[0][0], moves[-1]
+    slab = window(first, 0, (last.ptr + size - first.ptr,), DType.UINT8)
+    mirror = uninitialised(slab.shape, DType.UINT8, CPU_PINNED, slab.device)
+    settle(*[source for _, source, _ in moves])
+    shift = mirror.ptr - slab.ptr
+    for target, source, size in moves:
+        if source._dense:
+            move_bytes(target.ptr + shift, source.ptr, size)
+        else:
+            copy_all([(window(mirror, target.ptr - slab.ptr, source.shape, source.dtype), source)])
+    return slab, mirror
+
+
+def _scatter(moves: list[_Move], stream: Any) -> list[tuple[Tensor, Tensor]]:
+    """Make one download do for many, if their sources lie close in one allocation. Returns the copies left to make."""
+    first = moves[0][1]
+    low, high = min([source.ptr for _, source, _ in moves]), max([source.ptr + size for _, source, size in moves])
+    close = high - low <= 2 * sum([size for _, _, size in moves]) + _GAP * len(moves)
+    if not close or first.owner is None or any(source.owner is not first.owner for _, source, _ in moves):
+        return [(target, source) for target, source, _ in moves]
+    mirror = clone(window(first, low - first.ptr, (high - low,), DType.UINT8), CPU_PINNED, stream=stream)
+    shift = mirror.ptr - low
+    for target, source, size in moves:
+        move_bytes(target.ptr, source.ptr + shift, size)
+    return []
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -84,7 +138,8 @@ def on_host(tensor: Tensor) -> Tensor:
 
 def host_bytes(tensor: Tensor) -> memoryview:
     """A tensor's bytes in row-major order, wherever it is. They may be its own."""
-    return as_bytes(on_host(tensor) if tensor.contiguous else clone(tensor, CPU)).numpy().data
+    host = on_host(tensor) if tensor.contiguous else clone(tensor, CPU)
+    return array_at(host.ptr, (host.nbytes,), DType.UINT8.numpy, None, host.owner, host.readonly).data
 
 
 def writable(target: Any) -> Tensor:
@@ -97,8 +152,8 @@ def writable(target: Any) -> Tensor:
     return tensor
 
 
-def copy_all(pairs: Iterable[tuple[Tensor, Tensor]], stream: Any = None, fresh: bool = False) -> None:
-    """Copy each checked (dst, src). `fresh` says that the targets are, in order, the tensors of one `empty_map`."""
+def copy_all(pairs: Iterable[tuple[Tensor, Tensor]], stream: Any = None) -> None:
+    """Copy each checked (dst, src), in order."""
     by_device: dict[int, list[tuple[Tensor, Tensor]]] = {}
     for dst, src in pairs:
         if 0 in dst.shape:
@@ -112,7 +167,7 @@ def copy_all(pairs: Iterable[tuple[Tensor, Tensor]], stream: Any = None, fresh: 
             copy_on_host(dst, src)
     for crossing in by_device.values():
         with queued([tensor for pair in crossing for tensor in pair], stream, crossing[0][0].location is GPU) as work:
-            for dst, src in work.batched(crossing) if fresh else crossing:
+            for dst, src in crossing:
                 work.copy(dst, src)
 
 

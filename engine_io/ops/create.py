@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from engine_io.errors import ArgumentError
@@ -12,8 +13,13 @@ from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
 from engine_io.types.layout import Layout
 from engine_io.types.location import CPU, GPU, Location
-from engine_io.types.sizes import ShapeLike, align, byte_size, measure
+from engine_io.types.sizes import Shape, ShapeLike, align, byte_size, measure
 from engine_io.types.tensor_type import TensorType
+
+LARGE = 2**18
+"""From this many bytes, a tensor's own trip over the bus costs less than gathering it with others."""
+
+Kinds = tuple[tuple[Shape, DType], ...]
 
 
 def uninitialised(
@@ -53,16 +59,37 @@ def pack(sizes: Iterable[int], alignment: int) -> tuple[list[int], int]:
 
 def window(slab: Tensor, offset: int, shape: ShapeLike, dtype: DType) -> Tensor:
     """A tensor that starts `offset` bytes into `slab`. The caller has made room for it."""
-    return Tensor(slab.location, dtype, shape, slab.ptr + offset, None, None, None, slab.device, slab.owner)
+    view = slab._view((0,), (1,), 0, True)
+    view.shape, view.strides, _ = measure(shape)
+    view.dtype = dtype
+    view.ptr += offset
+    return view
 
 
 def empty_map(
     tensors: Mapping[str, tuple[ShapeLike, Any]], location: Location | str = CPU, device: int = 0
 ) -> TensorMap:
     """Uninitialised tensors, given as {name: (shape, dtype)}, in one allocation. Each is aligned for any engine."""
-    location = Location.of(location)
-    wanted = [(shape, DType.of(dtype)) for shape, dtype in tensors.values()]
-    sizes = [dtype.nbytes(measure(shape)[2]) for shape, dtype in wanted]
-    offsets, total = pack(sizes, HOST_ALIGNMENT if location is CPU else DEVICE_ALIGNMENT)
-    slab = uninitialised((total,), DType.UINT8, location, device)
-    return TensorMap({name: window(slab, at, *each) for name, at, each in zip(tensors, offsets, wanted, strict=True)})
+    kinds = tuple((measure(shape)[0], DType.of(dtype)) for shape, dtype in tensors.values())
+    return TensorMap(dict(zip(tensors, empty_together(kinds, Location.of(location), device)[0], strict=True)))
+
+
+def empty_together(kinds: Kinds, location: Location, device: int) -> tuple[list[Tensor], list[int]]:
+    """The tensors of `empty_map`, in the order given, and the bytes of each."""
+    places, sizes, total = _arrange(kinds, HOST_ALIGNMENT if location is CPU else DEVICE_ALIGNMENT)
+    slab, tensors = uninitialised((total,), DType.UINT8, location, device), []
+    for shape, strides, offset, dtype in places:
+        tensor = slab._view(shape, strides, offset, True)
+        tensor.dtype = dtype
+        tensors.append(tensor)
+    return tensors, sizes
+
+
+@lru_cache(maxsize=64)
+def _arrange(kinds: Kinds, alignment: int) -> tuple[list[tuple[Shape, Shape, int, DType]], list[int], int]:
+    """The large ones come last, so that the rest lie together."""
+    sizes = [dtype.nbytes(measure(shape)[2]) for shape, dtype in kinds]
+    order = sorted(range(len(kinds)), key=lambda at: sizes[at] >= LARGE)
+    packed, total = pack([sizes[at] for at in order], alignment)
+    offsets = dict(zip(order, packed, strict=True))
+    return [(shape, measure(shape)[1], offsets[at], dtype) for at, (shape, dtype) in enumerate(kinds)], sizes, total

@@ -28,15 +28,26 @@ def join(parts: Sequence[Any], axis: int, stack: bool, pad: Any, what: str) -> t
     """
     if set(map(type, parts)) == {np.ndarray} and parts[0].dtype in DTYPES and _alike([part.dtype for part in parts]):
         return _join_arrays(parts, axis, stack, pad, what)
-    tensors = [readable(part) for part in parts]
+    tensors = [part if type(part) is Tensor else readable(part) for part in parts]
     first = tensors[0]
     _check_types(tensors, what)
     if first.location is GPU and not first.dtype.packed:
         joined, extents = _join_on_gpu(tensors, axis, stack, pad, what)
     else:
-        joined, extents = _join_arrays([values_of(on_host(tensor)) for tensor in tensors], axis, stack, pad, what)
+        joined, extents = _join_arrays(list(map(_values, tensors)), axis, stack, pad, what)
         joined = joined if first.location is CPU else to(joined, first.location, first.device)
     return _declared_like(first, joined, axis % joined.ndim, stack) if first.layout else joined, extents
+
+
+def join_rows(rows: Array, axis: int, stack: bool, what: str) -> tuple[Tensor, int]:
+    """`join`, of the rows of an array that the result may keep; and the extent that each has on `axis`."""
+    axis, shape, (extent,), _ = _measure([rows.shape[1:]], axis, stack, False, what)
+    joined = np.ascontiguousarray(np.moveaxis(rows, 0, axis))
+    return from_values(joined.reshape(*shape[:axis], len(rows) * shape[axis], *shape[axis + 1 :])), extent
+
+
+def _values(tensor: Tensor) -> Array:
+    return values_of(on_host(tensor)) if tensor._array is None or tensor.location is not CPU else tensor._array
 
 
 def _alike(values: list[Any]) -> bool:
@@ -99,12 +110,8 @@ def _join_arrays(arrays: Sequence[Array], axis: int, stack: bool, pad: Any, what
         joined[...] = _padding(pad, DTYPES[joined.dtype])
         for window, array in zip(_windows(shapes, axis, stack, extents), arrays, strict=True):
             joined[window] = array
-    elif not stack:
-        np.concatenate(arrays, axis, out=joined)
-    elif axis < len(shapes[0]):  # the same bytes as a concatenation, which needs no view of each part
-        np.concatenate(arrays, axis, out=joined.reshape(*shape[:axis], sum(extents), *shape[axis + 2 :]))
     else:
-        joined[...] = np.moveaxis(np.array(arrays), 0, axis)
+        (np.stack if stack else np.concatenate)(arrays, axis, out=joined)
     return from_values(joined), extents
 
 

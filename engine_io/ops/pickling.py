@@ -30,5 +30,4 @@ def restore(data: Any, dtype: str, shape: Shape, layout: str | None, logical: Sh
     tensor = window(raw, 0, shape, DType.of(dtype)).with_layout(layout, logical)
     if tensor.nbytes != raw.nbytes:
         raise FormatError(f"a pickled {dtype} tensor of shape {shape} needs {tensor.nbytes} bytes, got {raw.nbytes}")
-    tensor.readonly = raw.readonly
     return tensor if gpu is None else clone(tensor, GPU, gpu)

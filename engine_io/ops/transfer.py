@@ -7,13 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from engine_io.memory.device import Device
-from engine_io.memory.pool import DEVICE_ALIGNMENT
 from engine_io.memory.stream import Stream
-from engine_io.ops.create import uninitialised, window
+from engine_io.ops.create import uninitialised
 from engine_io.ops.strided import copy_on_device, copy_on_host
 from engine_io.tensor.ordering import leave, order, overlap, settle
 from engine_io.tensor.tensor import Tensor
-from engine_io.types.dtype import DType
 from engine_io.types.location import CPU, CPU_PINNED, GPU, Location
 
 
@@ -81,36 +79,6 @@ class Transfer:
                 elsewhere.copy(dense, src)
         return dense
 
-    def batched(self, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
-        """Copies into one new slab, with those that can cross the bus together made into one."""
-        if len(pairs) == 1:
-            return pairs
-        return self._batched_up(pairs) if pairs[0][0].location is GPU else self._batched_down(pairs)
-
-    def _batched_up(self, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
-        batch = [
-            (dst, src) for dst, src in pairs if src.location is CPU or (src.location is not GPU and src.nbytes < _LARGE)
-        ]
-        if len(batch) < 2:
-            return pairs
-        slab = _covering([dst for dst, _ in batch])
-        pinned = self.staging(slab, CPU_PINNED)
-        for dst, src in batch:
-            settle(src)
-            copy_on_host(window(pinned, dst.ptr - slab.ptr, dst.shape, dst.dtype), src)
-        done = {id(dst) for dst, _ in batch}
-        return [(slab, pinned), *(pair for pair in pairs if id(pair[0]) not in done)]  # first: it covers the others
-
-    def _batched_down(self, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
-        sources = [src for _, src in pairs]
-        first, slab = sources[0], _covering(sources)
-        neighbours = first.owner is not None and all(src.owner is first.owner and src.contiguous for src in sources)
-        if not neighbours or slab.nbytes > sum(2 * src.nbytes + DEVICE_ALIGNMENT for src in sources):
-            return pairs
-        pinned = self.staging(slab, CPU_PINNED)
-        self._arrivals += [(dst, window(pinned, src.ptr - slab.ptr, src.shape, src.dtype)) for dst, src in pairs]
-        return [(pinned, slab)]
-
     def finish(self, wait: bool) -> None:
         if not wait:
             leave(self.stream, self._held)
@@ -118,12 +86,3 @@ class Transfer:
         self.stream.synchronize()
         for dst, src in self._arrivals:
             copy_on_host(dst, src)
-
-
-_LARGE = 2**18  # from here on, a pinned tensor's own upload costs less than gathering it
-
-
-def _covering(tensors: list[Tensor]) -> Tensor:
-    """The bytes from the first to the last of contiguous tensors that share an allocation."""
-    low, high = min(tensor.ptr for tensor in tensors), max(tensor.ptr + tensor.nbytes for tensor in tensors)
-    return window(tensors[0], low - tensors[0].ptr, (high - low,), DType.UINT8)

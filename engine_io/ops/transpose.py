@@ -12,7 +12,7 @@ WORDS = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
 """What can be transposed, by its width in bytes."""
 
 
-def transpose(dst: int, src: int, count: int, rows: int, columns: int, word: int) -> None:
+def transpose(count: int, rows: int, columns: int, word: int, dst: int, src: int) -> None:
     """Write at `dst` the transposes of the `count` dense matrices at `src`. The two do not overlap."""
     session, code = _session(word)
     binding = session.io_binding()

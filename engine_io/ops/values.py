@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from engine_io.errors import DTypeError, ShapeError, quoted
+from engine_io.errors import DTypeError, EngineIOError, ShapeError, TensorNameError, naming, quoted
 from engine_io.memory.address import Array
 from engine_io.ops.create import uninitialised, window
-from engine_io.tensor.adopt import as_tensor, from_array, plain, viewable
+from engine_io.tensor.adopt import NUMPY_VALUES, as_tensor, from_array, plain, viewable
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DTYPES, DType
 from engine_io.types.sizes import runs
@@ -22,9 +23,25 @@ def readable(source: Any) -> Tensor:
     """`as_tensor`, for data that is only read: what cannot be adopted as it is, such as a list, is copied."""
     if type(source) is Tensor:
         return source
-    if isinstance(source, np.ndarray | np.generic):
+    if type(source) is np.ndarray:
+        return from_values(source)
+    if isinstance(source, NUMPY_VALUES):
         return from_values(plain(source))
     return from_values(python_values(source)) if isinstance(source, PYTHON_VALUES) else as_tensor(source)
+
+
+def readable_all(sources: Mapping[str, Any]) -> dict[str, Tensor]:
+    """`readable` of each value that is present, with its name in any error."""
+    tensors = {}
+    for name, value in sources.items():
+        if not isinstance(name, str):
+            raise TensorNameError(f"a tensor's name is a string, got {quoted(name)}")
+        try:
+            if value is not None:
+                tensors[name] = value if type(value) is Tensor else readable(value)
+        except EngineIOError as error:
+            raise naming(error, "tensor", name) from None
+    return tensors
 
 
 def from_values(array: Array) -> Tensor:
@@ -53,9 +70,7 @@ def values_of(tensor: Tensor) -> Array:
 def as_bytes(tensor: Tensor) -> Tensor:
     """A UINT8 view: flat, of a contiguous tensor of any type; or in rows, of a strided 4-bit one."""
     if tensor.contiguous:
-        view = window(tensor, 0, (tensor.nbytes,), DType.UINT8)
-        view.readonly = tensor.readonly
-        return view
+        return window(tensor, 0, (tensor.nbytes,), DType.UINT8)
     return tensor.reshape([extent for extent, _ in runs(tensor.shape, tensor.strides)]).view(DType.UINT8)
 
 

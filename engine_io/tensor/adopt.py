@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,9 @@ from engine_io.types.sizes import Shape, check_rank, measure
 _BY_CODE = {(dtype.dlpack, dtype.bits): dtype for dtype in DType if dtype is not DType.BYTES}
 VIEWABLE = {dtype.numpy: dtype for dtype in DType if not dtype.packed}
 _CAPSULE = type(np.zeros(0).__dlpack__())
+NUMPY_VALUES = (np.ndarray, np.generic)
 _blank = object.__new__
+_measured = lru_cache(maxsize=4096)(measure)  # for shapes that are plain ints already
 
 
 def as_tensor(source: Any, layout: Layout | str | None = None, channels: int | None = None) -> Tensor:
@@ -32,7 +35,7 @@ def as_tensor(source: Any, layout: Layout | str | None = None, channels: int | N
         tensor = from_array(source)
     elif isinstance(source, Tensor):
         tensor = source
-    elif isinstance(source, np.ndarray | np.generic):
+    elif isinstance(source, NUMPY_VALUES):
         tensor = from_array(plain(source))
     elif hasattr(source, "__dlpack__") or type(source) is _CAPSULE:
         tensor = from_dlpack(source)
@@ -52,7 +55,9 @@ def plain(source: Any) -> Array:
 
 def viewable(array: Array) -> bool:
     """Whether `from_array` can take `array` as it is."""
-    return array.dtype in VIEWABLE and not any(stride % array.itemsize for stride in array.strides)
+    if array.dtype not in VIEWABLE:
+        return False
+    return array.flags.c_contiguous or not any(stride % array.itemsize for stride in array.strides)
 
 
 def from_array(array: Array) -> Tensor:
@@ -62,7 +67,7 @@ def from_array(array: Array) -> Tensor:
         tensor.dtype = VIEWABLE[array.dtype]
     except KeyError:
         raise _unviewable(array.dtype) from None
-    tensor.shape, tensor.strides, _ = measure(array.shape)
+    tensor.shape, tensor.strides, _ = _measured(array.shape)
     tensor._dense = flags.c_contiguous
     if not tensor._dense:
         tensor.strides = _in_elements(tensor.shape, array.strides, array.itemsize)
@@ -78,12 +83,17 @@ def from_array(array: Array) -> Tensor:
 
 def from_dlpack(source: Any) -> Tensor:
     """A Tensor on the memory of a DLPack producer, or of a capsule, which this consumes."""
+    if type(source) is np.ndarray:
+        return from_array(source)
+    if type(source).__module__ == "torch" and (tensor := _from_torch(source)) is not None:
+        return tensor
     bare = type(source) is _CAPSULE
     held = source if bare else _request(source)
     name = capsule.name_of(held)
     if name not in (capsule.VERSIONED_NAME, capsule.LEGACY_NAME):
         raise ExchangeError(f"this capsule is named {name!r}: it has been consumed already, or is not DLPack's")
-    start = at = capsule.pointer_of(held, name)
+    start, destructor = capsule.contents(held)
+    at = start
     if name == capsule.VERSIONED_NAME:
         major, _, _, _, flags = capsule.HEADER.unpack_from(MEMORY, at)
         if major != capsule.VERSION[0]:
@@ -113,9 +123,27 @@ def from_dlpack(source: Any) -> Tensor:
     )
     if lanes == 2:
         tensor = (tensor if rank else tensor[None]).view(dtype)
-    if bare or not capsule.destructor_of(held):  # otherwise nobody else has the capsule, and it frees itself
+    if bare or not destructor:  # otherwise nobody else has the capsule, and it frees itself
         tensor.owner = capsule.Consumed(held, name, start)
     return tensor
+
+
+def _from_torch(source: Any) -> Tensor | None:
+    """A plain CPU tensor of torch's, read directly, which takes a quarter of the time of its capsule."""
+    try:
+        dtype = _torch_dtype(source.dtype)
+        if not dtype or not source.is_cpu or source.is_neg() or source.is_conj():
+            return None
+        strides = None if source.is_contiguous() else source.stride()
+        return Tensor(CPU, dtype, source.shape, source.data_ptr(), strides, None, None, 0, source.untyped_storage())
+    except (AttributeError, RuntimeError):  # it has no memory of its own, as its capsule will say
+        return None
+
+
+@cache
+def _torch_dtype(dtype: object) -> DType | None:
+    found = DTYPES.get(str(dtype).removeprefix("torch."))
+    return None if found is None or found.packed else found
 
 
 def _request(source: Any) -> Any:

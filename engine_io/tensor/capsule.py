@@ -19,9 +19,11 @@ import numpy as np
 
 from engine_io.errors import ExchangeError
 from engine_io.memory.address import MEMORY
+from engine_io.types.sizes import Shape
 
 DLTENSOR = Struct("PiiiBBHPPQ")
 """data, device type, device id, ndim, type code, bits, lanes, shape, strides, byte offset"""
+_RAW_DLTENSOR = Struct("P16sPPQ")
 HEADER = Struct("IIPPQ")
 """What a versioned struct has before its DLTensor: major, minor, context, deleter, flags"""
 WORD = Struct("P")
@@ -40,8 +42,6 @@ def _capsule_api(name: str, result: Any, *arguments: Any) -> Any:
 
 
 name_of = _capsule_api("GetName", ctypes.c_char_p)
-pointer_of = _capsule_api("GetPointer", ctypes.c_void_p, ctypes.c_char_p)
-destructor_of = _capsule_api("GetDestructor", ctypes.c_void_p)
 _set_name = _capsule_api("SetName", ctypes.c_int, ctypes.c_char_p)
 _set_destructor = _capsule_api("SetDestructor", ctypes.c_int, ctypes.c_void_p)
 _immortalise = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
@@ -51,9 +51,34 @@ _USED = {name: b"used_" + name for name in (LEGACY_NAME, VERSIONED_NAME)}
 _immortalise(_USED)  # a capsule keeps only a pointer to its name
 
 
+_FIELDS = Struct(f"{object.__basicsize__}xP16xP")  # after the header come a pointer, name, context and destructor
+
+
+def contents(capsule: object) -> tuple[int, int]:
+    """A capsule's pointer and its destructor, in a tenth of the time that ctypes takes to ask for them."""
+    return _FIELDS.unpack_from(MEMORY, id(capsule))
+
+
 @cache
 def int64s(count: int) -> Struct:
     return Struct(f"{count}q")
+
+
+Description = tuple[int, bytes, bytes]
+"""A DLTensor's rank, its fields from the device to the lanes, and its shape followed by its strides."""
+
+
+def describe(device: tuple[int, int], kind: tuple[int, int, int], shape: Shape, strides: Shape) -> Description:
+    """`kind` is the type's code, bits and lanes."""
+    rank = len(shape)
+    return rank, DLTENSOR.pack(0, *device, rank, *kind, 0, 0, 0)[8:24], int64s(2 * rank).pack(*shape, *strides)
+
+
+def fill(at: int, ptr: int, described: Description, room: int) -> None:
+    """Write the DLTensor at `at`, and its shape and strides at `room`."""
+    rank, fields, extents = described
+    _RAW_DLTENSOR.pack_into(MEMORY, at, ptr, fields, room, room + 8 * rank, 0)
+    MEMORY[room : room + 16 * rank] = extents
 
 
 class _Carrier(np.ndarray[Any, Any]):
@@ -66,23 +91,21 @@ def _dummy(rank: int) -> _Carrier:
     return np.zeros((1,) * rank, np.uint8).view(_Carrier)
 
 
-def make(fields: tuple[int, ...], extents: tuple[int, ...], flags: int | None, owner: object) -> object:
-    """A capsule that keeps `owner` alive. `fields` are a DLTensor's up to its lanes, and `extents` its shape and then
-    its strides. With `flags` it is a versioned capsule, and without them a legacy one."""
-    rank = fields[3]
-    carrier = _dummy(rank).view()
+def make(ptr: int, described: Description, flags: int | None, owner: object) -> object:
+    """A capsule that keeps `owner` alive. With `flags` it is a versioned one, and without them a legacy one."""
+    carrier = _dummy(described[0]).view()
     carrier.owner = owner
     if flags is None:
         capsule = carrier.__dlpack__()
-        at = pointer_of(capsule, LEGACY_NAME)
+        at, _ = contents(capsule)
     else:
         capsule = carrier.__dlpack__(max_version=VERSION)
-        at = pointer_of(capsule, VERSIONED_NAME)
-        HEADER.pack_into(MEMORY, at, *VERSION, *HEADER.unpack_from(MEMORY, at)[2:4], flags)
-        at += HEADER.size
+        start, _ = contents(capsule)
+        _, _, context, deleter, _ = HEADER.unpack_from(MEMORY, start)
+        HEADER.pack_into(MEMORY, start, VERSION[0], VERSION[1], context, deleter, flags)
+        at = start + HEADER.size
     (shape,) = WORD.unpack_from(MEMORY, at + _SHAPE)  # NumPy leaves room for the strides straight after the shape
-    DLTENSOR.pack_into(MEMORY, at, *fields, shape, shape + 8 * rank, 0)
-    int64s(2 * rank).pack_into(MEMORY, shape, *extents)
+    fill(at, ptr, described, shape)
     if _parked:
         sweep()
     if flags is None:

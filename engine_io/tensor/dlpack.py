@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from engine_io.errors import ArgumentError, ExchangeError, quoted
-from engine_io.memory.address import MEMORY
 from engine_io.memory.pool import UNKNOWN
 from engine_io.memory.stream import LEGACY, Stream
 from engine_io.tensor import capsule
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED = 1, 2, 3, 13
 LOCATIONS = {DL_CPU: CPU, DL_CUDA: GPU, DL_CUDA_HOST: CPU_PINNED, DL_CUDA_MANAGED: GPU}
 _HOST, _PINNED = (DL_CPU, 0), (DL_CUDA_HOST, 0)
-_FP4 = DType.FP4
 
 
 def device_of(tensor: Tensor) -> tuple[int, int]:
@@ -54,10 +53,10 @@ def export(
     versioned = max_version is not None and max_version[0] >= 1 and capsule.HAS_VERSIONED
     if flags == capsule.READ_ONLY and not versioned:
         raise ExchangeError(f"a legacy DLPack capsule cannot say that {tensor} is read-only; export a copy")
-    fields, extents = _describe(tensor, device)
     if tensor.location is not CPU:
         _hand_over(tensor, stream)
-    return capsule.make(fields, extents, flags if versioned else None, tensor.owner)
+    described = _describe(tensor.shape, tensor.strides, tensor.dtype, device)
+    return capsule.make(tensor.ptr, described, flags if versioned else None, tensor.owner)
 
 
 def fill_dltensor(tensor: Tensor, struct: Any) -> None:
@@ -70,28 +69,25 @@ def fill_dltensor(tensor: Tensor, struct: Any) -> None:
         raise ArgumentError(
             f"expected a DLTensor of {capsule.DLTENSOR.size} bytes or its address, got {quoted(struct)}"
         )
-    fields, extents = _describe(tensor, _PINNED if tensor.location is CPU_PINNED else device_of(tensor))
-    shape = ctypes.addressof(_lent.setdefault(tensor, (ctypes.c_int64 * len(extents))(*extents)))
+    device = _PINNED if tensor.location is CPU_PINNED else device_of(tensor)
+    described = _describe(tensor.shape, tensor.strides, tensor.dtype, device)
+    room = _lent.setdefault(tensor, (ctypes.c_int64 * (2 * tensor.ndim))())
     settle(tensor)
     share(tensor, UNKNOWN)
-    capsule.DLTENSOR.pack_into(MEMORY, at, *fields, shape, shape + 4 * len(extents), 0)
+    capsule.fill(at, tensor.ptr, described, ctypes.addressof(room))
 
 
 _lent: WeakKeyDictionary[Tensor, ctypes.Array[ctypes.c_int64]] = WeakKeyDictionary()
 
 
-def _describe(tensor: Tensor, device: tuple[int, int]) -> tuple[Shape, Shape]:
-    """A DLTensor's fields up to its lanes; and its shape followed by its strides."""
-    shape, strides, dtype, lanes = tensor.shape, tensor.strides, tensor.dtype, 1
-    if dtype is _FP4 and shape and not shape[-1] % 2:  # as pairs, which is the one form that torch takes
-        pairs = tensor.view(DType.UINT8)
-        shape, strides, lanes = pairs.shape, pairs.strides, 2
-    if not tensor._dense:  # the stride of an axis that is never stepped along can be anything, negative too
-        dense = measure(shape)[1]
-        strides = (
-            dense if 0 in shape else tuple([s if n > 1 else d for n, s, d in zip(shape, strides, dense, strict=True)])
-        )
-    return (tensor.ptr, *device, len(shape), dtype.dlpack, dtype.bits, lanes), shape + strides
+@lru_cache(maxsize=1024)
+def _describe(shape: Shape, strides: Shape, dtype: DType, device: tuple[int, int]) -> capsule.Description:
+    paired = dtype is DType.FP4 and bool(shape) and not shape[-1] % 2  # which is the one form that torch takes
+    if paired:
+        shape, strides = (*shape[:-1], shape[-1] // 2), (*(stride // 2 for stride in strides[:-1]), 1)
+    dense = measure(shape)[1]  # the stride of an axis that is never stepped along can be anything, negative too
+    strides = dense if 0 in shape else tuple(s if n > 1 else d for n, s, d in zip(shape, strides, dense, strict=True))
+    return capsule.describe(device, (dtype.dlpack, dtype.bits, 1 + paired), shape, strides)
 
 
 def _reversed(tensor: Tensor) -> bool:

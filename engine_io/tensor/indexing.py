@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import lru_cache
 from math import prod
 from operator import index as as_index
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from engine_io.errors import BoundsError, DTypeError, ShapeError, quoted
@@ -16,6 +14,8 @@ from engine_io.types.sizes import Shape, check_rank, integers, measure, reach, r
 
 if TYPE_CHECKING:
     from engine_io.tensor.tensor import Tensor
+
+_KEYS = frozenset({int, type(None), type(...)})  # the indices that can be looked up in a cache
 
 
 def cut(key: slice, extent: int) -> tuple[int, int, int]:
@@ -31,7 +31,17 @@ def cut(key: slice, extent: int) -> tuple[int, int, int]:
 def index(tensor: Tensor, key: Any) -> tuple[Shape, Shape, int, tuple[Layout, Shape] | None]:
     """The shape, strides, element offset and declared layout of `tensor[key]`."""
     parts = key if type(key) is tuple else (key,)
-    shape, strides = list(tensor.shape), list(tensor.strides)
+    find = _index_again
+    for part in parts:
+        if type(part) not in _KEYS:
+            find = _index
+            break
+    shape, strides, offset, same_axes = find(tensor.shape, tensor.strides, *parts)
+    return shape, strides, offset, _layout_after(tensor, shape, strides) if same_axes and tensor._declared else None
+
+
+def _index(whole: Shape, steps: Shape, *parts: Any) -> tuple[Shape, Shape, int, bool]:
+    shape, strides = list(whole), list(steps)
     offset = axis = 0  # `axis` counts in the result, which the parts so far have already changed
     same_axes, skipped = True, False
     try:
@@ -55,9 +65,11 @@ def index(tensor: Tensor, key: Any) -> tuple[Shape, Shape, int, tuple[Layout, Sh
     except BoundsError:
         raise
     except IndexError:
-        raise BoundsError(f"too many indices for shape {tensor.shape}: {quoted(key)}") from None
-    result = tuple(shape), tuple(strides)
-    return *result, offset, _layout_after(tensor, *result) if same_axes and tensor._declared else None
+        raise BoundsError(f"too many indices for shape {whole}: {quoted(parts)}") from None
+    return tuple(shape), tuple(strides), offset, same_axes
+
+
+_index_again = lru_cache(maxsize=4096)(_index)
 
 
 def _position(part: Any, extent: int) -> int:
@@ -87,28 +99,24 @@ def _layout_after(tensor: Tensor, shape: Shape, strides: Shape) -> tuple[Layout,
 
 
 @lru_cache(maxsize=4096, typed=True)
-def resolve(size: int, *extents: Any) -> tuple[Shape, Shape, int]:
-    """`measure` of a shape whose one -1 stands for whatever makes `size` elements."""
-    shape = integers(extents, "a shape")
-    known = -prod(shape)
-    if shape.count(-1) > 1 or known <= 0 or size % known:
-        raise ShapeError(f"cannot reshape {size} elements to {shape}")
-    return measure([size // known if extent == -1 else extent for extent in shape])
+def reshaped(shape: Shape, *extents: Any) -> tuple[Shape, Shape]:
+    """`extents`, with one -1 worked out to hold as many elements as `shape`, and their dense strides."""
+    target, size = integers(extents, "a shape"), prod(shape)
+    if target.count(-1) == 1 and (known := -prod(target)) > 0:
+        target = tuple(size // known if extent == -1 else extent for extent in target)
+    if min(target, default=0) < 0 or prod(target) != size:
+        raise ShapeError(f"cannot reshape {shape}, which has {size} elements, to {integers(extents, 'a shape')}")
+    return measure(target)[:2]
 
 
-def permutation(rank: int, axes: tuple[Any, ...]) -> tuple[Callable[[Shape], Shape], bool]:
-    """What reorders a shape as `transpose(*axes)` asks, and whether any axis moves."""
-    if len(axes) == 1 and type(axes[0]) is not int:
-        axes = () if axes[0] is None else integers(axes[0], "axes")
-    return _permutation(rank, *axes)
-
-
-@lru_cache(maxsize=1024, typed=True)
-def _permutation(rank: int, *axes: Any) -> tuple[Callable[[Shape], Shape], bool]:
+@lru_cache(maxsize=4096, typed=True)
+def permuted(shape: Shape, strides: Shape, *axes: Any) -> tuple[Shape, Shape, bool]:
+    """The shape and strides that `transpose(*axes)` gives, and whether any axis moves."""
+    rank = len(shape)
     order = [axis + rank if axis < 0 else axis for axis in integers(axes, "axes")] or list(reversed(range(rank)))
     if sorted(order) != list(range(rank)):
         raise ShapeError(f"axes {axes} are not an order of {rank} axes")
-    return (tuple, False) if order == sorted(order) else (itemgetter(*order), True)
+    return tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order), order != sorted(order)
 
 
 def rescale(tensor: Tensor, dtype: DType) -> tuple[Shape, Shape]:

@@ -122,16 +122,21 @@ class TensorMap(MutableMapping[str, Tensor]):
 
     def rows(self, start: int, stop: int) -> TensorMap:
         """Views of rows `start` up to `stop` of every tensor, all of which must have them."""
-        start, stop = integers((start, stop), "rows")
-        rows, views = slice(start, stop), TensorMap()
-        for name, tensor in self.items():
-            try:
-                if not (tensor.shape and 0 <= start <= stop <= tensor.shape[0]):
-                    raise BoundsError(f"shape {tensor.shape} has no rows {start}..{stop}")
-                views._items[name] = tensor[rows]
-            except EngineIOError as error:
-                raise naming(error, "tensor", name) from None
-        return views
+        if type(start) is not int or type(stop) is not int:
+            start, stop = integers((start, stop), "rows")
+        views, count, valid = {}, (stop - start,), 0 <= start <= stop
+        try:
+            for name, tensor in self._tensors().items():
+                shape, strides = tensor.shape, tensor.strides
+                if not (valid and shape and stop <= shape[0]):
+                    raise BoundsError(f"shape {shape} has no rows {start}..{stop}")
+                if tensor._declared:
+                    views[name] = tensor[start:stop]
+                else:
+                    views[name] = tensor._view(count + shape[1:], strides, start * strides[0], tensor._dense)
+        except EngineIOError as error:
+            raise naming(error, "tensor", name) from None
+        return map_of(views)
 
     def signature(self) -> dict[str, Signature]:
         """The type and the logical shape under each name, as `engine.check` takes them."""
@@ -147,6 +152,13 @@ class TensorMap(MutableMapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return "{" + ", ".join(f"{printable(name)}: {tensor}" for name, tensor in self.items()) + "}"
+
+
+def map_of(tensors: dict[str, Tensor]) -> TensorMap:
+    """The map that takes over a dict of Tensors, which are not checked again."""
+    made = _blank(TensorMap)
+    made._items, made._deferred = tensors, None
+    return made
 
 
 def deferred_map(read: Callable[[Any], dict[str, Array]], source: object) -> TensorMap:

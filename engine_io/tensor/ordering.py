@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from engine_io.memory import inflight
 from engine_io.memory.device import Device
 from engine_io.memory.pool import UNKNOWN, Buffer
-from engine_io.memory.stream import LEGACY, Stream
+from engine_io.memory.stream import LEGACY, Event, Stream
 from engine_io.types.location import CPU, GPU
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _FOREIGN = frozenset({LEGACY})
 def overlap(a: Tensor, b: Tensor) -> bool:
     """Whether the addresses that two tensors span meet."""
     (low, high), (start, end) = a.span, b.span
-    return max(low, start) < min(high, end)
+    return low < end and start < high and low < high and start < end
 
 
 def order(stream: Stream, tensors: Iterable[Tensor], caller: Stream | None = None) -> None:
@@ -59,10 +59,10 @@ def settle(*tensors: Tensor) -> None:
             event.synchronize()
 
 
-def leave(stream: Stream, tensors: Iterable[Tensor]) -> None:
+def leave(stream: Stream, tensors: Iterable[Tensor]) -> Event:
     """Return before the work on `stream` is done: keep `tensors` alive until then, and make their next use wait."""
     held = list(tensors)
-    inflight.leave(stream, [tensor.span for tensor in held], held)
+    return inflight.leave(stream, [tensor.span for tensor in held], held)
 
 
 def share(tensor: Tensor, handle: int) -> None:

@@ -13,14 +13,25 @@ from engine_io.limits import MAX_BYTES
 from engine_io.memory.address import Array, array_at
 from engine_io.tensor import dlpack, indexing
 from engine_io.tensor.cuda_array import describe
+from engine_io.tensor.indexing import cut, permuted, reshaped
 from engine_io.types.dtype import DTYPES, DType
 from engine_io.types.layout import NCHW, Layout
 from engine_io.types.location import GPU, LOCATIONS, Location
-from engine_io.types.sizes import Shape, ShapeLike, byte_size, integers, is_dense, measure, reach, restride
+from engine_io.types.sizes import (
+    Shape,
+    ShapeLike,
+    byte_size,
+    integers,
+    is_dense,
+    measure,
+    measure_extents,
+    reach,
+    restride,
+)
 from engine_io.types.tensor_type import TensorType
 
 _blank = object.__new__
-_Slice = slice
+_Slice, _REST = slice, slice(1, None)
 
 
 class Tensor:
@@ -62,29 +73,32 @@ class Tensor:
     ) -> None:
         try:
             self.location, self.dtype = LOCATIONS[location], DTYPES[dtype]
+            self.shape, self.strides, size = measure_extents(*shape)  # type: ignore[misc]
         except (KeyError, TypeError):
             self.location, self.dtype = Location.of(location), DType.of(dtype)
-        self.shape, self.strides, size = measure(shape)
+            self.shape, self.strides, size = measure(shape)
         self.ptr = ptr if type(ptr) is int else _address(ptr)
         self.device = device if type(device) is int and device >= 0 else _device_index(device)
         self.owner = owner.owner if type(owner) is Tensor else owner
         self.readonly = readonly
         self._dense = strides is None
         self._declared = self._array = None
-        low, high = 0, size
         if strides is not None:
             self.strides = integers(strides, "strides")
             if len(self.strides) != len(self.shape):
                 raise ShapeError(f"shape {self.shape} needs {len(self.shape)} strides, got {self.strides}")
-            low, high = reach(self.shape, self.strides)
             indexing.check_packing(self, self.shape, self.strides)
-        bits = self.dtype.bits
-        if size * bits > _MAX_BITS or not (size > 0) - low * bits <= self.ptr * 8 <= _MAX_BITS - high * bits:
-            byte_size(max(size, high - low), bits)
-            kind = LimitError if self.ptr > 0 else ArgumentError
-            raise kind(f"a {self.dtype} tensor of shape {self.shape} cannot lie at address {self.ptr:#x}")
+        if strides is not None or not (0 < self.ptr < _ROOMY and size < _ROOMY):
+            self._check_span(size)
         if layout is not None or channels is not None:
             self._declared = self.with_layout(layout, channels=channels)._declared
+
+    def _check_span(self, size: int) -> None:
+        (low, high), bits = reach(self.shape, self.strides), self.dtype.bits
+        byte_size(max(size, high - low), bits)
+        if not (size > 0) - low * bits <= self.ptr * 8 <= MAX_BYTES * 8 - high * bits:
+            kind = LimitError if self.ptr > 0 else ArgumentError
+            raise kind(f"a {self.dtype} tensor of shape {self.shape} cannot lie at address {self.ptr:#x}")
 
     def _view(self, shape: Shape, strides: Shape, offset: int, dense: bool) -> Tensor:
         """A view `offset` elements on, with no layout. The caller has checked the bounds."""
@@ -127,8 +141,8 @@ class Tensor:
     @property
     def span(self) -> tuple[int, int]:
         """The lowest address that the view touches, and the highest plus one."""
-        low, high = (0, prod(self.shape)) if self._dense else reach(self.shape, self.strides)
-        return self.ptr + (low * self.dtype.bits >> 3), self.ptr + ((high * self.dtype.bits + 7) >> 3)
+        (low, high), bits = reach(self.shape, self.strides), self.dtype.bits
+        return self.ptr + (low * bits >> 3), self.ptr + ((high * bits + 7) >> 3)
 
     @property
     def layout(self) -> Layout | None:
@@ -150,11 +164,13 @@ class Tensor:
         """NumPy's basic indexing: integers, slices, `...` and `None`."""
         shape, strides = self.shape, self.strides
         if shape and not self._declared:  # one index on the first axis leaves the others as they are
-            if type(key) is int and 0 <= key < shape[0]:
-                return self._view(shape[1:], strides[1:], key * strides[0], self._dense)
-            if type(key) is _Slice and key.step is None:
-                start, count, _ = indexing.cut(key, shape[0])
-                return self._view((count,) + shape[1:], strides, start * strides[0], self._dense)  # noqa: RUF005
+            if type(key) is int:
+                at = key + shape[0] if key < 0 else key
+                if 0 <= at < shape[0]:
+                    return self._view(shape[_REST], strides[_REST], at * strides[0], self._dense)
+            elif type(key) is _Slice and key.step is None:
+                start, count, _ = cut(key, shape[0])
+                return self._view((count,) + shape[_REST], strides, start * strides[0], self._dense)
         shape, strides, offset, declared = indexing.index(self, key)
         view = self._view(shape, strides, offset, False)
         view._declared = declared
@@ -176,13 +192,13 @@ class Tensor:
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in another shape, in which one extent may be -1. Raises where NumPy would copy."""
-        if len(shape) == 1:
+        if len(shape) == 1 and type(shape[0]) is not int:
             shape = shape[0] if type(shape[0]) is tuple else integers(shape[0], "a shape")
-        size = prod(self.shape)
-        target, strides, count = indexing.resolve(size, *shape) if -1 in shape else measure(shape)
-        if count != size:
-            raise ShapeError(f"cannot reshape {self.shape}, which has {size} elements, to {shape}")
-        if size and not self._dense:
+        try:
+            target, strides = reshaped(self.shape, *shape)
+        except TypeError:
+            target, strides = reshaped(self.shape, *integers(shape, "a shape"))
+        if not self._dense and 0 not in target:
             strides = restride(self.shape, self.strides, target)  # type: ignore[assignment]
             if strides is None:
                 raise ShapeError(f"cannot reshape {self._strided()} to {target} without a copy; {_COPY_IT}")
@@ -193,8 +209,10 @@ class Tensor:
 
     def transpose(self, *axes: Any) -> Tensor:
         """The axes in the given order; with none given, reversed."""
-        pick, moved = indexing.permutation(len(self.shape), axes)
-        view = self._view(pick(self.shape), pick(self.strides), 0, self._dense and not moved)
+        if len(axes) == 1 and type(axes[0]) is not int:
+            axes = () if axes[0] is None else integers(axes[0], "axes")
+        shape, strides, moved = permuted(self.shape, self.strides, *axes)
+        view = self._view(shape, strides, 0, self._dense and not moved)
         if not moved:
             view._declared = self._declared
         return view
@@ -306,7 +324,7 @@ class Tensor:
         return f"shape {self.shape} with strides {self.strides}"
 
 
-_MAX_BITS = MAX_BYTES * 8
+_ROOMY = MAX_BYTES >> 5  # from an address below this, fewer elements than this cannot overflow
 _COPY_IT = "make a contiguous copy with engine_io.clone(tensor)"
 
 

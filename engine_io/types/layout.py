@@ -39,9 +39,6 @@ class Layout(Enum):
     DLA_HWC4    = 2,    "last",    4,       64,   ""
     # fmt: on
 
-    spatial: int | None
-    padded: bool
-
     def __init__(self, spatial: int | None, order: str, multiple: int, pitch: int, aliases: str) -> None:
         self.spatial = spatial
         self.order = order

@@ -27,7 +27,8 @@ def _is_sequence(values: Any) -> bool:
 
 
 @lru_cache(maxsize=4096, typed=True)  # typed, or 24.0 would find the entry for 24
-def _measure(*extents: Any) -> tuple[Shape, Shape, int]:
+def measure_extents(*extents: Any) -> tuple[Shape, Shape, int]:
+    """`measure`, of extents given one by one."""
     shape = integers(extents, "a shape")
     check_rank(len(shape))
     if any(extent < 0 for extent in shape):
@@ -44,9 +45,9 @@ def _measure(*extents: Any) -> tuple[Shape, Shape, int]:
 def measure(shape: Any) -> tuple[Shape, Shape, int]:
     """A checked shape of plain ints, its dense strides in elements, and its element count."""
     try:
-        return _measure(*shape)
+        return measure_extents(*shape)
     except TypeError:
-        return _measure(*integers(shape, "a shape"))
+        return measure_extents(*integers(shape, "a shape"))
 
 
 def check_rank(rank: int) -> None:
@@ -71,12 +72,14 @@ def align(offset: int, alignment: int) -> int:
     return -(-offset // alignment) * alignment
 
 
+@lru_cache(maxsize=4096)
 def is_dense(shape: Shape, strides: Shape) -> bool:
     """Whether the elements follow one another in row-major order. An axis of one element may have any stride."""
     _, dense, size = measure(shape)
     return strides == dense or not size or all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True))
 
 
+@lru_cache(maxsize=4096)
 def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     """The lowest element offset that a view touches, and the highest plus one. An empty view gives (0, 0)."""
     low, high = 0, 1

@@ -16,16 +16,15 @@ from engine_io.errors import (
     FileError,
     FormatError,
     ShapeError,
-    naming,
     quoted,
 )
 from engine_io.ops.copy import to
 from engine_io.ops.create import window
 from engine_io.ops.files import folder, json, npy, npz, safetensors
 from engine_io.ops.files.contents import check_count, contents
-from engine_io.ops.values import readable
+from engine_io.ops.values import readable_all
 from engine_io.tensor.adopt import from_array
-from engine_io.tensor.map import TensorMap
+from engine_io.tensor.map import TensorMap, map_of
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
 from engine_io.types.layout import NCHW, Layout
@@ -52,7 +51,7 @@ def load_tensors(
     with _doing("read", path):
         path.stat()
         kind = _format_of(path)
-        tensors = TensorMap(json.load(path, dtypes) if kind is json else kind.load(path))
+        tensors = map_of(json.load(path, dtypes) if kind is json else kind.load(path))
         if names is not None:
             tensors = TensorMap({name: tensors[name] for name in ([names] if isinstance(names, str) else names)})
     return to(tensors, location, device)
@@ -90,7 +89,10 @@ def save_tensors(path: str | os.PathLike[str], tensors: Any, location_prefix: bo
         kind = _format_of(path)
         given = tensors if isinstance(tensors, Mapping) else {path.stem: tensors}
         check_count(len(given))
-        checked = TensorMap({name: _storable(name, value, kind) for name, value in given.items() if value is not None})
+        checked = readable_all(given)
+        for name, tensor in checked.items():
+            if not kind.holds(tensor):
+                raise _unfit(name, tensor)
         if not location_prefix:
             kind.save(path, checked)
         elif kind is folder:
@@ -113,17 +115,11 @@ def _format_of(path: Path) -> ModuleType:
     return FORMATS[suffix]
 
 
-def _storable(name: str, value: Any, kind: ModuleType) -> Tensor:
-    try:
-        tensor = readable(value)
-        if not kind.holds(tensor):
-            able = [suffix for suffix, other in FORMATS.items() if suffix and other.holds(tensor)]
-            what = f"{tensor.dtype} {tensor.logical_shape}{f' in layout {tensor.layout}' if tensor.layout else ''}"
-            way_out = f"use {' or '.join(able)}" if able else 'relayout it to "NCHW", and use .npz'
-            raise FormatError(f"this format cannot hold {what}; {way_out}")
-    except EngineIOError as error:
-        raise naming(error, "tensor", name) from None
-    return tensor
+def _unfit(name: str, tensor: Tensor) -> FormatError:
+    able = [suffix for suffix, kind in FORMATS.items() if suffix and kind.holds(tensor)]
+    what = f"{tensor.dtype} {tensor.logical_shape}{f' in layout {tensor.layout}' if tensor.layout else ''}"
+    way_out = f"use {' or '.join(able)}" if able else 'relayout it to "NCHW", and use .npz'
+    return FormatError(f"tensor {quoted(name)}: this format cannot hold {what}; {way_out}")
 
 
 @contextmanager

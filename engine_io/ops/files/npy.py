@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from io import BytesIO
+from math import prod
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -57,7 +59,15 @@ def parse(file: Array) -> Tensor:
 
 def read_header(start: bytes, file_size: int) -> Header:
     """The checked header at the `start` of a file."""
-    stream = BytesIO(start)
+    width = 2 if start[6:7] == b"\x01" else 4  # of the header's length, which follows the version
+    header = _parse_header(start[: 8 + width + int.from_bytes(start[8 : 8 + width], "little")])
+    check_size(header.size + prod(header.shape) * header.dtype.itemsize, file_size)
+    return header
+
+
+@lru_cache(maxsize=256)
+def _parse_header(text: bytes) -> Header:
+    stream = BytesIO(text)
     try:
         major, _ = npy_format.read_magic(stream)
         read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
@@ -69,9 +79,7 @@ def read_header(start: bytes, file_size: int) -> Header:
     if dtype.kind == "V" or dtype.newbyteorder("=") not in DTYPES:
         hint = "; NumPy saves bfloat16 and float8 as such untyped bytes, so use .safetensors" * (dtype.kind == "V")
         raise FormatError(f"it holds NumPy's {quoted(str(dtype))}, not numbers{hint}")
-    shape, _, count = measure(shape)
-    check_size(stream.tell() + count * dtype.itemsize, file_size)
-    return Header(shape, fortran_order, dtype, stream.tell())
+    return Header(measure(shape)[0], fortran_order, dtype, len(text))
 
 
 def write(file: IO[bytes], tensor: Tensor) -> None:

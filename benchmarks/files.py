@@ -1,0 +1,70 @@
+"""Files in a temporary folder, with a warm page cache. A row that loads also sums the values, so that mapped pages are
+really read. The 2 GB file holds 512 tensors of 4 MB. Memory is the growth of a fresh process's peak resident size.
+Each save makes a new file."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+import engine_io as eio
+from benchmarks.timing import Row, versus
+
+PEAK = """
+import sys, safetensors.numpy, engine_io as eio
+eio.load_tensors
+def peak(): return 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+path, before = sys.argv[1], peak()
+{}.sum()
+print(peak() - before)
+"""
+
+
+def one_of_many(path: Path) -> Iterator[Row]:
+    block = np.ones(2**20, "float32")
+    eio.save_tensors(path, {f"w{n}": block for n in range(512)})
+    work = "open a 2 GB safetensors file and read one tensor"
+    yield versus(
+        work,
+        "safetensors",
+        lambda: eio.load_tensors(path)["w300"].numpy().sum(),
+        lambda: safetensors.safe_open(path, "np").get_tensor("w300").sum(),
+    )
+    reads = ['eio.load_tensors(path)["w300"].numpy()', 'safetensors.safe_open(path, "np").get_tensor("w300")']
+    ours, theirs = (int(subprocess.check_output([sys.executable, "-c", PEAK.format(read), path])) for read in reads)
+    yield Row(f"{work}: memory", "safetensors", ours, theirs, unit="B")
+    path.unlink()
+
+
+def whole(path: Path, peer: str, save: Callable[..., object], load: Callable[..., dict]) -> Iterator[Row]:
+    for count, size in [(60, 256), (16, 2**20)]:
+        arrays = {f"w{n}": np.ones(size, "float32") for n in range(count)}
+        what = f"{count} tensors of {size * 4 // 1024} kB, {path.suffix}"
+        yield versus(
+            f"save {what}",
+            peer,
+            lambda: (path.unlink(missing_ok=True), eio.save_tensors(path, arrays)),  # noqa: B023
+            lambda: (path.unlink(missing_ok=True), save(arrays, path)),  # noqa: B023
+        )
+        yield versus(
+            f"load {what}",
+            peer,
+            lambda: [array.sum() for array in eio.load_tensors(path).numpy().values()],
+            lambda: [array.sum() for array in load(path).values()],
+        )
+
+
+def rows() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        yield from one_of_many(folder / "large.safetensors")
+        yield from whole(
+            folder / "t.safetensors", "safetensors", safetensors.numpy.save_file, safetensors.numpy.load_file
+        )
+        yield from whole(folder / "t.npz", "NumPy", lambda arrays, path: np.savez(path, **arrays), np.load)
