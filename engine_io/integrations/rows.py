@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import engine_io as eio
 from engine_io.errors import EngineIOError
+from engine_io.ops.collate import collate, split
 from engine_io.tensor.map import TensorMap
 
 Feed = Mapping[str, Any]
@@ -30,6 +30,6 @@ def run_joined(run: Callable[[TensorMap], TensorMap], feeds: Sequence[Feed]) -> 
     only one at fault fails.
     """
     try:
-        return eio.split(run(eio.collate(feeds)), [rows_of(feed) for feed in feeds])
+        return split(run(collate(feeds)), [rows_of(feed) for feed in feeds])
     except EngineIOError:
         return []

@@ -3,10 +3,26 @@
 from engine_io.errors import MissingPackageError
 
 try:
-    from engine_io.serve.codec import Message, decode_request, decode_response, encode_request, encode_response
+    from engine_io.serve.codec import (
+        JSON_LENGTH,
+        Message,
+        decode_request,
+        decode_response,
+        encode_request,
+        encode_response,
+    )
     from engine_io.serve.options import Options
     from engine_io.serve.server import Server
 except ModuleNotFoundError as error:
     raise MissingPackageError.of(error.name, "serve") from error
 
-__all__ = ["Message", "Options", "Server", "decode_request", "decode_response", "encode_request", "encode_response"]
+__all__ = [
+    "JSON_LENGTH",
+    "Message",
+    "Options",
+    "Server",
+    "decode_request",
+    "decode_response",
+    "encode_request",
+    "encode_response",
+]

@@ -1,14 +1,50 @@
-"""uvicorn's HTTP connection, with a limit on the head of a request, which it would buffer without end."""
+"""uvicorn's HTTP connection, with a limit on the head of a request, and one system call for each reply."""
 
 from __future__ import annotations
+
+import asyncio
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from engine_io.limits import MAX_HEAD_BYTES
 
 
+class Corked:
+    """A transport that sends what is written in one turn of the loop together.
+
+    uvicorn writes a reply's head and its body apart, and a write costs more than a small model's run.
+    """
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop = transport, loop
+        self._parts: list[bytes] = []
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if not self._parts:
+            self._loop.call_soon(self._flush)
+        self._parts.append(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        parts, self._parts = self._parts, []
+        if parts and not self.is_closing():
+            self._transport.writelines(parts)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
 class Connection(HttpToolsProtocol):
     _head: int | None = 0  # bytes received of the next request's head; `None` once its body has begun
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.transport = Corked(transport, self.loop)  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
         if self._head is not None:

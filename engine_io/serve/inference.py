@@ -62,11 +62,12 @@ class Inference:
 
     async def infer(self, request: Request) -> Reply:
         length = request.headers.get(_JSON_LENGTH)
-        body = await request.body(int(length[-4:]) if length and length.isdigit() else 0)
+        body = await request.body(int(length) if length and length.isdigit() and len(length) < 20 else 0)
         start, outcome = perf_counter_ns(), self._fail
         try:
             message = decode_request(body, None if length is None else length.decode("latin-1"))
-            answer, end = encode_response(self._name, await self._model.infer(message, request), message)
+            outputs = await self._model.infer(message, request)
+            answer, end = encode_response(self._name, outputs.numpy(), message)
             outcome = self._success
         finally:
             outcome["count"] += 1

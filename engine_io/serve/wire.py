@@ -13,14 +13,13 @@ import numpy as np
 from engine_io.errors import DTypeError, FormatError, ShapeError, quoted
 from engine_io.integrations.outgoing import sendable
 from engine_io.memory.address import Array
-from engine_io.ops.copy import to
+from engine_io.ops.copy import on_host
 from engine_io.ops.values import python_values
-from engine_io.tensor.ordering import settle
 from engine_io.types.dtype import DType
-from engine_io.types.location import CPU
 from engine_io.types.sizes import Shape, byte_size, measure
 
 DATATYPES = {dtype.protocol: dtype for dtype in DType if dtype.protocol and dtype is not DType.BYTES}
+_NAMES = {dtype.numpy: name for name, dtype in DATATYPES.items()}
 _BOOL = DType.BOOL
 
 
@@ -93,16 +92,14 @@ def _flat(data: list[Any], shape: Shape) -> list[Any]:
 
 def write_tensor(name: str, value: Any, binary: list[Any] | None) -> dict[str, Any]:
     """The entry for a tensor. Its bytes are added to `binary`; with none, its values go in the entry."""
-    tensor = sendable(value)
-    if tensor.location is not CPU:
-        settle(tensor := to(tensor, CPU))
-    flat = tensor.numpy().ravel()
-    entry: dict[str, Any] = {"name": name, "datatype": tensor.dtype.protocol, "shape": tensor.shape}
+    if type(value) is not np.ndarray or value.dtype not in _NAMES:
+        tensor = on_host(sendable(value))
+        value = tensor.numpy().view(DATATYPES[tensor.dtype.protocol or ""].numpy)
+    entry, flat = {"name": name, "datatype": _NAMES[value.dtype], "shape": value.shape}, value.ravel()
     if binary is not None:
         entry["parameters"] = {"binary_data_size": flat.nbytes}
         binary.append(flat.view(np.uint8))
     else:
-        flat = flat.view(np.uint8) if tensor.dtype is DType.BYTES else flat
         finite = np.isfinite(flat).all()  # msgspec would write null for the others
         entry["data"] = flat.tolist() if finite else msgspec.Raw(json.dumps(flat.tolist()))
     return entry

@@ -34,8 +34,7 @@ def _tensor(role: str, spec: TensorSpec, max_batch: int) -> dict[str, Any]:
         if max_batch > (most := max((high[0] for _, _, high in spec.ranges), default=max_batch)):
             raise ArgumentError(f"{subject} takes at most {most} rows, got --max-batch {max_batch}; lower it")
         shape = shape[1:]
-    tensor = {"name": spec.name, "data_type": f"TYPE_{spec.dtype.protocol}", "dims": [*shape]}
-    return tensor if shape else tensor | {"dims": [1], "reshape": {"shape": []}}  # Triton has no tensor without dims
+    return {"name": spec.name, "data_type": f"TYPE_{spec.dtype.protocol}", "dims": [*shape]}
 
 
 def pbtxt(config: Mapping[str, Any]) -> str:
@@ -45,8 +44,8 @@ def pbtxt(config: Mapping[str, Any]) -> str:
 
 def _lines(message: Mapping[str, Any]) -> Iterator[str]:
     for key, value in message.items():
-        repeated = value if isinstance(value, list) and value else [value]
-        if isinstance(repeated[0], Mapping):
+        repeated = value if isinstance(value, list) and key not in ("dims", "shape") else [value]
+        if all(isinstance(each, Mapping) for each in repeated):
             for each in repeated:
                 yield from (f"{key} {{", *(f"  {line}" for line in _lines(each)), "}")
         elif isinstance(value, str) and key not in _ENUMS:

@@ -7,7 +7,6 @@ import json
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -17,6 +16,7 @@ from engine_io.integrations.outgoing import run_linear
 from engine_io.integrations.rows import likeness, rows_of, run_joined
 from engine_io.integrations.triton.requests import backend, failure, from_request, respond, to_response
 from engine_io.llm import load_llm, tensors
+from engine_io.tensor.map import TensorMap
 
 _CANCEL_POLL = 0.02  # seconds; Triton has no callback for a cancelled request
 
@@ -43,7 +43,8 @@ class EngineModel(Model):
 
     def load(self, path: Path, options: dict[str, Any]) -> None:
         self.engine = load_engine(path, **options)
-        self._run = partial(run_linear(self.engine), cast=self.cast)
+        self._run_linear = run_linear(self.engine)
+        self._scalars = [name for name, spec in self.engine.inputs.items() if spec.shape == ()]
 
     def execute(self, requests: list[Any]) -> list[Any]:
         joined = self._join(requests) if len(requests) > 1 and self.config["max_batch_size"] else {}
@@ -54,6 +55,13 @@ class EngineModel(Model):
 
     def finalize(self) -> None:
         self.engine.close()
+
+    def _run(self, feed: TensorMap) -> TensorMap:
+        """Triton has no scalars, so each travels with the shape (1,)."""
+        feed.update({name: feed[name].reshape(()) for name in self._scalars if name in feed})
+        outputs = self._run_linear(feed, cast=self.cast)
+        outputs.update({name: tensor[None] for name, tensor in outputs.items() if not tensor.shape})
+        return outputs
 
     def _join(self, requests: list[Any]) -> dict[int, Any]:
         """The outputs of each request that could share a run, by its position."""

@@ -80,6 +80,9 @@ def _engine_config(model: Path, name: str, max_batch: int, options: dict[str, An
             if spec.shape is None:
                 raise ShapeError(f"Triton needs the rank of {quoted(spec.name)}, and the model does not declare it")
         config = model_config(name, engine.inputs, engine.outputs, max_batch) | _placement(engine.backend)
+    for tensor in (*config["input"], *config["output"]):
+        if not tensor["dims"]:  # Triton wants an axis. It can drop that from a batch; `EngineModel` does the rest
+            tensor |= {"dims": [1]} | ({"reshape": {"shape": []}} if max_batch else {})
     return config | ({"dynamic_batching": {}} if max_batch else {})
 
 

@@ -16,8 +16,6 @@ from engine_io.ops.copy import clone
 from engine_io.tensor.adopt import from_dlpack
 from engine_io.tensor.map import TensorMap
 
-_STRING = 13  # TRITONSERVER_TYPE_BYTES
-
 
 @cache
 def backend() -> Any:
@@ -31,11 +29,10 @@ def from_request(request: Any) -> TensorMap:
     """Views of a request's inputs, which keep Triton's memory alive."""
     tensors = TensorMap()
     for tensor in request.inputs():
-        if tensor.triton_dtype() == _STRING:
-            raise naming(
-                DTypeError("BYTES holds strings, and a tensor holds numbers; use UINT8"), "input", tensor.name()
-            )
-        tensors[tensor.name()] = from_dlpack(tensor)
+        try:
+            tensors[tensor.name()] = from_dlpack(tensor)
+        except backend().TritonModelException as error:  # BYTES, which holds strings
+            raise naming(DTypeError(f"expected numbers: {error}"), "input", tensor.name()) from None
     return tensors
 
 

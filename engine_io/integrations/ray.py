@@ -1,0 +1,63 @@
+"""Ray Serve: an engine in each replica. Tensors travel through Ray's object store by value."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from engine_io.backends.load import choose_backend, load_engine
+from engine_io.backends.source import Source
+from engine_io.errors import DeviceError, MissingPackageError
+from engine_io.integrations.naming import model_name
+from engine_io.tensor.map import TensorMap
+
+try:
+    from ray import serve
+except ModuleNotFoundError as error:
+    raise MissingPackageError.of(error.name, "ray") from error
+
+
+class Replica:
+    """Holds one engine. Ray shows each replica only its own GPU, as device 0."""
+
+    def __init__(self, model: str, options: Mapping[str, Any]) -> None:
+        self.engine = load_engine(model, **options)
+        self._fault: DeviceError | None = None
+
+    async def __call__(
+        self, feed: Mapping[str, Any], outputs: Iterable[str] | None = None, cast: bool = False
+    ) -> TensorMap:
+        try:
+            return await self.engine.submit(feed, outputs, cast=cast)
+        except DeviceError as error:
+            if not isinstance(error, MemoryError):
+                self._fault = error
+            raise
+
+    def check_health(self) -> None:
+        """A CUDA fault can outlast its request, so Ray should replace the process."""
+        if self._fault:
+            raise self._fault
+
+
+def deployment(
+    model: str | os.PathLike[str],
+    replicas: int | str = 1,
+    *,
+    ray_options: Mapping[str, Any] | None = None,
+    **engine_options: Any,
+) -> Any:
+    """An application for `serve.run`, whose handle takes `engine.run`'s feed, `outputs` and `cast`.
+
+    `model` must be at the same path on every node. A replica reserves a GPU if it runs on TensorRT, and a CPU for each
+    of its `threads`, by default one. `ray_options` are for `serve.deployment`, and the others for `load_engine`.
+    """
+    path = Path(model).expanduser().absolute()
+    on_gpu = choose_backend(Source.of(path), engine_options.get("backend")) == "tensorrt"
+    options = {"threads": 1} | engine_options
+    settings = {"name": model_name(path), "num_replicas": replicas, **(ray_options or {})}
+    needs = {"num_cpus": options["threads"] or 1, "num_gpus": int(on_gpu)}
+    settings["ray_actor_options"] = needs | settings.get("ray_actor_options", {})
+    return serve.deployment(**settings)(Replica).bind(str(path), options)
