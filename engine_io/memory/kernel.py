@@ -19,7 +19,10 @@ def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
     try:
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     except (RuntimeError, OSError):
-        raise MissingPackageError.of("NVRTC, which compiles the kernel for strided GPU copies,", "tensorrt") from None
+        raise MissingPackageError(
+            'strided GPU copies need NVRTC, which was not found; it comes with the "tensorrt" and "rtx" extras, and for '
+            "cuda-python 12 it is nvidia-cuda-nvrtc-cu12, whose folder may have to be on the library path"
+        ) from None
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=sm_%d%d" % capability])
         if status:

@@ -14,7 +14,8 @@ from engine_io.runtime.backend import Backend
 from engine_io.runtime.family import Family
 from engine_io.runtime.feed import Value, gather, gather_shape_values, gather_targets
 from engine_io.runtime.lane import MOST_PLANS, Lanes, closed_error
-from engine_io.runtime.plan import Plan, Planner
+from engine_io.runtime.plan import Plan
+from engine_io.runtime.planner import Planner
 from engine_io.tensor.map import TensorMap, deferred_map
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import Location
@@ -34,7 +35,7 @@ class Binder:
         self.lanes = Lanes(backend, lanes, graphs)
         self._plans: dict[Key, Plan] = {}
         self._families: dict[Key, Family] = {}
-        self._planning = threading.Lock()
+        self._planning = threading.RLock()
         self._closed = False
 
     def prepare(
@@ -82,8 +83,11 @@ class Binder:
         if plan.direct:
             result = deferred_map(partial(_named, plan.wanted), self.backend.run_arrays(plan.wanted, values))  # type: ignore[misc,arg-type]
         else:
+            lane = self.lanes.first
+            if lane.busy:
+                lane = self.lanes.free()
             try:
-                result = self._on_a_lane(plan, values, targets, stream)
+                result = lane.alone(lane.run, plan, values, targets, stream)
             except EngineError:
                 if not (self.backend.repeatable and plan.presumes):
                     raise
@@ -91,13 +95,6 @@ class Binder:
         if plan.runs_to_guess:
             self._learn(key, plan, result)
         return result
-
-    def _on_a_lane(self, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor], stream: Any) -> TensorMap:
-        lane = self.lanes.first
-        if lane.lock.locked():
-            lane = self.lanes.free()
-        with lane.lock:
-            return (lane.frames.get(plan) or lane.frame(plan)).run(values, targets, stream)
 
     def _learn(self, key: Key, plan: Plan, result: TensorMap) -> None:
         """Once a plan has proved common, bind its small outputs in advance, at the shapes that they have now."""
@@ -113,7 +110,8 @@ class Binder:
         """Run again with outputs that the backend allocates. If that works, a presumed shape was wrong."""
         detoured = {name: each._replace(detour="the model misstates its shape") for name, each in plan.targets.items()}
         cautious = replace(plan, guesses={}, targets=detoured, runs_to_guess=0)
-        result = self._on_a_lane(cautious, values, targets, None)
+        lane = self.lanes.free()
+        result = lane.alone(lane.run, cautious, values, targets, None)
         if plan.guesses:
             wrong = [name for name, shape in plan.guesses.items() if result[name].shape != shape]
             self.planner.unguessable.update(wrong or plan.guesses)

@@ -112,18 +112,17 @@ class Binding:
         """Make the frame, with the results going to the caller's memory and to `own`."""
         values, targets = gather(self._binder.backend, self._inputs, []), self._given_targets | own
         plan = self._binder.planner.plan(values, targets, self._wanted, self._location, False, fixed=True)
-        with self._lane.lock, self._lane.current:
-            frame = self._lane.frame(plan, private=True)
-            previous, self._retire = self._retire, weakref.finalize(self, self._lane.retire, frame)
-            resident = {name for name in self._copied if name in frame.staged and name not in plan.aliases.values()}
-            resident -= plan.converting.keys()
-            for name in resident:
-                copy(frame.staged[name], values[name])
-                self._inputs[name] = frame.staged[name]
-                values[name] = frame.staged[name].numpy()
-            produced = frame.pin(values, targets, resident)
+        frame = self._lane.alone(self._lane.frame, plan, True)
+        previous, self._retire = self._retire, weakref.finalize(self, self._lane.retire, frame)
         if previous:
             previous()
+        resident = (self._copied & frame.staged.keys()).difference(plan.aliases.values(), plan.converting)
+        for name in resident:
+            copy(frame.staged[name], values[name])
+            self._inputs[name] = frame.staged[name]
+            values[name] = frame.staged[name].numpy()
+        with self._lane.current:
+            produced = self._lane.alone(frame.pin, values, targets, resident)
         self._frame, self._values, self._targets = frame, values, targets
         self._outputs.clear()
         pending = []
@@ -138,21 +137,23 @@ class Binding:
 
     def run(self, stream: Any = None) -> TensorMap:
         """Run on what `inputs` holds now, and return `outputs`. It waits as `Engine.run` does."""
-        frame, values, lane = self._frame, self._values, self._lane
-        if stream is not None or frame.plan.converting:
-            values = frame.plan.convert(values, stream, self._binder.backend.device)
         try:
-            with lane.lock:
-                if lane.closed:
-                    raise closed_error()
-                produced = frame.execute(values, self._targets, stream)
-                if self._undelivered:
-                    self._hand_over(frame.deliver(self._undelivered, produced, self._targets, stream))
+            self._lane.alone(self._execute, stream)
         except EngineError:
-            if not (self._binder.backend.repeatable and frame.plan.presumes):
+            if not (self._binder.backend.repeatable and self._frame.plan.presumes):
                 raise
             self._guess_again()
         return self.outputs
+
+    def _execute(self, stream: Any) -> None:
+        frame, values = self._frame, self._values
+        if self._lane.closed:
+            raise closed_error()
+        if stream is not None or frame.plan.converting:
+            values = frame.plan.convert(values, stream, self._binder.backend.device)
+        produced = frame.execute(values, self._targets, stream)
+        if self._undelivered:
+            self._hand_over(frame.deliver(self._undelivered, produced, self._targets, stream))
 
     def _hand_over(self, results: Mapping[str, Tensor]) -> None:
         """An output keeps its memory for as long as it keeps its shape."""

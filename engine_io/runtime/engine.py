@@ -120,8 +120,7 @@ class Engine:
         """What the next such `run` would do with each tensor, and why. Nothing is run."""
         _, plan, values, _, _ = self._binder.prepare(feed, outputs, out, location, None, cast)
         lane = self._binder.lanes.free()
-        with lane.lock:
-            outlets = (lane.frames.get(plan) or lane.frame(plan)).outlets
+        outlets = lane.alone(lambda: lane.frames.get(plan) or lane.frame(plan)).outlets
         return explain(plan, feed, values, outlets, self._binder.backend.device)
 
     def close(self) -> None:

@@ -32,7 +32,7 @@ Produced = dict[str, Tensor]
 
 class Frame:
     """A backend's call, with its small tensors bound for good in a slab: the lane's, or if `private` its own. The
-    others are bound on each run. It is used under its lane's lock."""
+    others are bound on each run. It is used by whoever has its lane."""
 
     def __init__(self, lane: Lane, plan: Plan, call: Call, private: bool) -> None:
         self.plan, self._call, self._device = plan, call, lane.backend.device

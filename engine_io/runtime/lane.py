@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import count
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from engine_io.errors import DeviceError, EngineError
@@ -14,10 +15,14 @@ from engine_io.memory.device import Device
 from engine_io.memory.stream import Event, Stream
 from engine_io.runtime.backend import Backend
 from engine_io.runtime.device_frame import DeviceFrame
+from engine_io.runtime.feed import Value
 from engine_io.runtime.frame import Frame
 from engine_io.runtime.plan import Plan
 from engine_io.runtime.slab import Slab
+from engine_io.tensor.map import TensorMap
+from engine_io.tensor.tensor import Tensor
 
+_T = TypeVar("_T")
 MOST_PLANS = 256
 _MOST_GRAPHS = 16
 
@@ -44,11 +49,12 @@ def as_finalizer(backend: Backend, work: Callable[[], object]) -> None:
 
 
 class Lane:
-    """A session, its stream, a slab, and the frames that take turns on them. Hold `lock` to use it."""
+    """A session, its stream, a slab, and the frames that take turns on them. Use it through `alone`."""
 
     def __init__(self, backend: Backend, graphs: bool) -> None:
         self.backend, self.current = backend, _current(backend)
-        self.lock = threading.Lock()
+        self._lock = threading.RLock()  # which, unlike a Lock, only its holder can release
+        self.busy = False
         self.closed = False
         self.stream = None if backend.device is None else Stream(backend.device)
         with self.current:
@@ -61,6 +67,22 @@ class Lane:
         self._private: set[Frame] = set()
         self._retired: deque[Frame] = deque()
         self._slab: Slab | None = None
+
+    def alone(self, work: Callable[..., _T], *args: Any) -> _T:
+        """`work(*args)`, with no other thread on the lane."""
+        try:  # not `with`: in some Python versions, Ctrl-C just after the lock is taken skips its release
+            self._lock.acquire()
+            self.busy = True
+            return work(*args)
+        finally:
+            self.busy = False
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:  # interrupted while waiting for it
+                pass
+
+    def run(self, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor], stream: Any) -> TensorMap:
+        return (self.frames.get(plan) or self.frame(plan)).run(values, targets, stream)
 
     def frame(self, plan: Plan, private: bool = False) -> Frame:
         """A new frame. The lane caches it, unless it is `private`: then it lives until it is retired."""
@@ -106,11 +128,11 @@ class Lane:
         as_finalizer(self.backend, self._reap_if_free)
 
     def _reap_if_free(self) -> None:
-        if self.lock.acquire(blocking=False):
+        if not self.busy and self._lock.acquire(blocking=False):
             try:
-                self._reap()
+                self.alone(self._reap)
             finally:
-                self.lock.release()
+                self._lock.release()
 
     def _reap(self) -> None:
         while self._retired:
@@ -133,18 +155,17 @@ class Lane:
         self._slab = None
 
     def close(self) -> None:
-        with self.lock:
-            if self.closed:
-                return
-            with self.current:
-                self.closed = True
-                if self.stream:
-                    self.stream.drain()
-                self._close_shared()
-                self._close(list(self._private))
-                self._private.clear()
-                self._session.close()
-            self.stream = self.unfinished = None
+        if self.closed:
+            return
+        with self.current:
+            self.closed = True
+            if self.stream:
+                self.stream.drain()
+            self._close_shared()
+            self._close(list(self._private))
+            self._private.clear()
+            self._session.close()
+        self.stream = self.unfinished = None
 
 
 class Lanes:
@@ -152,7 +173,7 @@ class Lanes:
 
     def __init__(self, backend: Backend, most: int, graphs: bool) -> None:
         self._backend, self._graphs, self.most = backend, graphs, most
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._turn = count()
         self._closed = False
         try:
@@ -167,7 +188,7 @@ class Lanes:
     def free(self) -> Lane:
         """A lane that no one seems to be using or, if all are in use, one to queue for."""
         with self._lock:
-            return next((lane for lane in self._shared if not lane.lock.locked()), None) or self._next()
+            return next((lane for lane in self._shared if not lane.busy), None) or self._next()
 
     def for_binding(self) -> Lane:
         """On the host a lane costs nothing, so a binding gets its own. On a GPU, bindings share scratch memory."""
@@ -194,6 +215,6 @@ class Lanes:
         with self._lock:
             self._closed = True
         for lane in list(self._every):
-            lane.close()
+            lane.alone(lane.close)
         with self._lock, _current(self._backend):
             self._backend.close()
