@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from engine_io.errors import BoundsError, DTypeError, LimitError, ShapeError, quoted
 from engine_io.limits import MAX_TENSORS
-from engine_io.memory.address import Array
+from engine_io.memory.address import MEMORY, Array, address_of
 from engine_io.ops.copy import clone
 from engine_io.ops.fill import fill, full
 from engine_io.ops.join import join, join_rows
@@ -42,17 +43,17 @@ class TensorArray:
         self._elements: list[_Plain | Tensor | None] = []
         self._gaps = 0
         self._lods: dict[int, Offsets] = {}
-        self._accepted: object = None  # the NumPy dtype of the last array that passed the checks
+        self._accepted: Any = None  # the NumPy dtype of the last array that passed the checks
 
     @staticmethod
     def like(array: TensorArray, value: Any) -> TensorArray:
         """An array with the types, shapes, offsets and gaps of `array`, whose every element is filled with `value`."""
         made = TensorArray(array.dtype)
         made._gaps, made._lods = array._gaps, array._lods.copy()
-        for view in array.views():
-            if view is not None:
-                fill(view := clone(view), value)
-            made._elements.append(None if view is None else made._own(view))
+        for element in array._elements:
+            if element is not None:
+                fill(element := clone(_part(element)), value)
+            made._elements.append(None if element is None else made._own(element))
         return made
 
     def append(self, tensor: Any, lod: Sequence[Any] | None = None) -> None:
@@ -72,7 +73,7 @@ class TensorArray:
         if lod is None:
             self._lods.pop(at, None)
         else:
-            self._lods[at] = _offsets(lod, _view(element).shape)
+            self._lods[at] = _offsets(lod, _part(element).shape)
         added = [None] * (at + 1 - len(self))
         self._elements += added
         self._gaps += len(added) - (self._elements[at] is None)
@@ -80,7 +81,7 @@ class TensorArray:
 
     def read(self, index: int) -> Tensor:
         """A copy of the element at `index`, which may be negative."""
-        return clone(_view(self._element(index)))
+        return clone(_part(self._element(index)))
 
     def lod(self, index: int) -> Offsets:
         """The sequence offsets that were written with the element at `index`; () if none were."""
@@ -94,7 +95,7 @@ class TensorArray:
         self._lods.pop(at, None)
         if at < len(self):
             self._lods = {other - (other > at): lod for other, lod in self._lods.items()}
-        return element if isinstance(element, Tensor) else clone(_view(element))
+        return element if isinstance(element, Tensor) else clone(_part(element))
 
     def to_tensor(self, axis: int = 0, stack: bool = False) -> tuple[Tensor, Tensor]:
         """The elements concatenated along `axis` or stacked on it, in new memory where the first of them is; and each
@@ -111,10 +112,6 @@ class TensorArray:
         joined, extent = join_rows(rows, axis, stack, "element")
         return joined, full((len(self),), extent, DType.INT32)
 
-    def views(self) -> list[Tensor | None]:
-        """The elements themselves, read-only and not copied, with `None` for a gap."""
-        return [None if element is None else _view(element) for element in self._elements]
-
     def __len__(self) -> int:
         return len(self._elements)
 
@@ -123,6 +120,11 @@ class TensorArray:
 
     __getitem__ = read
     __setitem__ = write
+
+    def __rich__(self) -> Any:
+        from engine_io.debug.show import renderable
+
+        return renderable(self)
 
     def __repr__(self) -> str:
         return f"TensorArray[length={len(self)}, type={self.dtype or 'any'}]"
@@ -159,12 +161,6 @@ def _part(element: Any) -> Array | Tensor:
     return element if isinstance(element, Tensor) else np.ndarray(*element)
 
 
-def _view(element: _Plain | Tensor) -> Tensor:
-    view = readable(_part(element))[...]
-    view.readonly = True
-    return view
-
-
 def _as_rows(elements: list[Any]) -> Array | None:
     """One new array with a row for each element, if all are plain and alike."""
     if Tensor in set(map(type, elements)):
@@ -172,7 +168,10 @@ def _as_rows(elements: list[Any]) -> Array | None:
     shapes, dtypes, data = ([element[field] for element in elements] for field in range(3))
     if not shapes.count(shapes[0]) == dtypes.count(dtypes[0]) == len(elements):
         return None
-    return np.ndarray((len(elements), *shapes[0]), dtypes[0], bytearray().join(data))
+    rows, size = np.empty((len(elements), *shapes[0]), dtypes[0]), len(data[0])
+    for at, row in zip(count(address_of(rows), size), data, strict=False):
+        MEMORY[at : at + size] = row
+    return rows
 
 
 def _offsets(lod: Sequence[Any], shape: Shape) -> Offsets:

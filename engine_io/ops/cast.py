@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from engine_io.ops.copy import on_host, to
+from engine_io.ops.logical import from_logical, logical_values
 from engine_io.ops.values import PYTHON_VALUES, convert, from_values, python_values, readable, values_of
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
@@ -20,8 +21,8 @@ def cast(source: Any, dtype: Any, location: Location | str | None = None, device
     dtype = DType.of(dtype)
     tensor = readable(python_values(source, dtype, cast=True) if isinstance(source, PYTHON_VALUES) else source)
     result = tensor
-    if tensor.dtype is not dtype:
-        result = from_values(convert(values_of(on_host(tensor)), dtype))
-        if tensor.layout:
-            result = result.with_layout(tensor.layout, tensor.logical_shape)
+    if tensor.dtype is not dtype and tensor.layout and tensor.layout.padded:  # padding holds no values to convert
+        result = from_logical(convert(logical_values(tensor), dtype), tensor.layout)
+    elif tensor.dtype is not dtype:
+        result = from_values(convert(values_of(on_host(tensor)), dtype)).with_layout(tensor.layout)
     return to(result, location or tensor.location, tensor.device if device is None else device)

@@ -167,8 +167,7 @@ def copy_all(pairs: Iterable[tuple[Tensor, Tensor]], stream: Any = None) -> None
             copy_on_host(dst, src)
     for crossing in by_device.values():
         with queued([tensor for pair in crossing for tensor in pair], stream, crossing[0][0].location is GPU) as work:
-            for dst, src in crossing:
-                work.copy(dst, src)
+            work.copy_each(crossing)
 
 
 def _packed_pair(dst: Tensor, src: Tensor, stream: Any) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,9 @@ from engine_io.tensor.ordering import leave, order, overlap, settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import CPU, CPU_PINNED, GPU, Location
 
+MOST_STAGED = 2**28
+"""A transfer that has staged this many bytes waits for them before it stages more."""
+
 
 @contextmanager
 def queued(tensors: list[Tensor], stream: Any, may_return_early: bool = True) -> Iterator[Transfer]:
@@ -37,13 +40,22 @@ class Transfer:
     def __init__(self, stream: Stream, tensors: list[Tensor]) -> None:
         self.stream = stream
         self._held = [tensor for tensor in tensors if tensor.location is not CPU]
+        self._staged: list[Tensor] = []
+        self._staged_bytes = 0
         self._arrivals: list[tuple[Tensor, Tensor]] = []  # host copies to make once the stream is done
 
     def staging(self, like: Tensor, location: Location, device: int | None = None) -> Tensor:
         """New memory for the values of `like`, held until the work is done."""
         index = self.stream.device.index if device is None else device
-        self._held.append(uninitialised(like.shape, like.dtype, location, index))
-        return self._held[-1]
+        self._staged.append(uninitialised(like.shape, like.dtype, location, index))
+        self._staged_bytes += like.nbytes
+        return self._staged[-1]
+
+    def copy_each(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        for dst, src in pairs:
+            if self._staged_bytes >= MOST_STAGED:
+                self.finish(wait=True)
+            self.copy(dst, src)
 
     def copy(self, dst: Tensor, src: Tensor) -> None:
         """Queue a copy of which at least one side is on a GPU. Only contiguous pinned memory crosses the bus."""
@@ -81,8 +93,9 @@ class Transfer:
 
     def finish(self, wait: bool) -> None:
         if not wait:
-            leave(self.stream, self._held)
+            leave(self.stream, self._held + self._staged)
             return
         self.stream.synchronize()
         for dst, src in self._arrivals:
             copy_on_host(dst, src)
+        self._arrivals, self._staged, self._staged_bytes = [], [], 0

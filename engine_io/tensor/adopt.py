@@ -92,7 +92,7 @@ def from_dlpack(source: Any) -> Tensor:
     name = capsule.name_of(held)
     if name not in (capsule.VERSIONED_NAME, capsule.LEGACY_NAME):
         raise ExchangeError(f"this capsule is named {name!r}: it has been consumed already, or is not DLPack's")
-    start, destructor = capsule.contents(held)
+    start, _, destructor = capsule.contents(held)
     at = start
     if name == capsule.VERSIONED_NAME:
         major, _, _, _, flags = capsule.HEADER.unpack_from(MEMORY, at)

@@ -51,11 +51,11 @@ _USED = {name: b"used_" + name for name in (LEGACY_NAME, VERSIONED_NAME)}
 _immortalise(_USED)  # a capsule keeps only a pointer to its name
 
 
-_FIELDS = Struct(f"{object.__basicsize__}xP16xP")  # after the header come a pointer, name, context and destructor
+_FIELDS = Struct(f"{object.__basicsize__}xPP8xP")  # after the header come a pointer, name, context and destructor
 
 
-def contents(capsule: object) -> tuple[int, int]:
-    """A capsule's pointer and its destructor, in a tenth of the time that ctypes takes to ask for them."""
+def contents(capsule: object) -> tuple[int, int, int]:
+    """The addresses of a capsule's contents, name and destructor, in a fraction of the time that ctypes would take."""
     return _FIELDS.unpack_from(MEMORY, id(capsule))
 
 
@@ -97,10 +97,10 @@ def make(ptr: int, described: Description, flags: int | None, owner: object) -> 
     carrier.owner = owner
     if flags is None:
         capsule = carrier.__dlpack__()
-        at, _ = contents(capsule)
+        at, _, _ = contents(capsule)
     else:
         capsule = carrier.__dlpack__(max_version=VERSION)
-        start, _ = contents(capsule)
+        start, _, _ = contents(capsule)
         _, _, context, deleter, _ = HEADER.unpack_from(MEMORY, start)
         HEADER.pack_into(MEMORY, start, VERSION[0], VERSION[1], context, deleter, flags)
         at = start + HEADER.size
@@ -118,6 +118,7 @@ def make(ptr: int, described: Description, flags: int | None, owner: object) -> 
 _parked: list[object] = []
 _sweeping = threading.Lock()
 _kept = _exports = 0
+_UNCONSUMED = contents(np.zeros(0).__dlpack__())[1]  # NumPy's own string
 
 
 def _references(items: list[object], at: int) -> int:
@@ -135,7 +136,7 @@ def sweep(now: bool = False) -> None:
         try:
             for at in reversed(range(len(_parked))):
                 abandoned = _references(_parked, at) <= _UNSHARED  # read first: once abandoned, it cannot be renamed
-                if name_of(_parked[at]) != LEGACY_NAME:
+                if contents(_parked[at])[1] != _UNCONSUMED and name_of(_parked[at]) != LEGACY_NAME:
                     _set_destructor(_parked.pop(at), None)
                 elif abandoned:
                     del _parked[at]

@@ -64,8 +64,9 @@ def fill_dltensor(tensor: Tensor, struct: Any) -> None:
 
     No ownership passes. The struct is valid while `tensor` is alive, and the data is ready when this returns.
     """
-    at = struct if type(struct) is int else ctypes.addressof(struct)
-    if at <= 0 or (type(struct) is not int and ctypes.sizeof(struct) < capsule.DLTENSOR.size):
+    roomy = isinstance(struct, ctypes.Structure | ctypes.Array) and ctypes.sizeof(struct) >= capsule.DLTENSOR.size
+    at = ctypes.addressof(struct) if roomy else struct
+    if type(at) is not int or at <= 0:
         raise ArgumentError(
             f"expected a DLTensor of {capsule.DLTENSOR.size} bytes or its address, got {quoted(struct)}"
         )

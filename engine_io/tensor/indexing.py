@@ -36,11 +36,11 @@ def index(tensor: Tensor, key: Any) -> tuple[Shape, Shape, int, tuple[Layout, Sh
         if type(part) not in _KEYS:
             find = _index
             break
-    shape, strides, offset, same_axes = find(tensor.shape, tensor.strides, *parts)
+    shape, strides, offset, same_axes = find(tensor.shape, tensor.strides, parts)
     return shape, strides, offset, _layout_after(tensor, shape, strides) if same_axes and tensor._declared else None
 
 
-def _index(whole: Shape, steps: Shape, *parts: Any) -> tuple[Shape, Shape, int, bool]:
+def _index(whole: Shape, steps: Shape, parts: tuple[Any, ...]) -> tuple[Shape, Shape, int, bool]:
     shape, strides = list(whole), list(steps)
     offset = axis = 0  # `axis` counts in the result, which the parts so far have already changed
     same_axes, skipped = True, False

@@ -54,8 +54,8 @@ def order(stream: Stream, tensors: Iterable[Tensor], caller: Stream | None = Non
 
 def settle(*tensors: Tensor) -> None:
     """Wait, on the host, for the work that we left running on `tensors`."""
-    if inflight.busy():
-        for event in inflight.touching([tensor.span for tensor in tensors if tensor.location is not CPU]):
+    if inflight.busy() and (spans := [tensor.span for tensor in tensors if tensor.location is not CPU]):
+        for event in inflight.touching(spans):
             event.synchronize()
 
 

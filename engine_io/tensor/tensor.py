@@ -196,7 +196,7 @@ class Tensor:
             shape = shape[0] if type(shape[0]) is tuple else integers(shape[0], "a shape")
         try:
             target, strides = reshaped(self.shape, *shape)
-        except TypeError:
+        except TypeError:  # it cannot be a key of the cache
             target, strides = reshaped(self.shape, *integers(shape, "a shape"))
         if not self._dense and 0 not in target:
             strides = restride(self.shape, self.strides, target)  # type: ignore[assignment]
@@ -209,9 +209,12 @@ class Tensor:
 
     def transpose(self, *axes: Any) -> Tensor:
         """The axes in the given order; with none given, reversed."""
-        if len(axes) == 1 and type(axes[0]) is not int:
+        if len(axes) == 1:
             axes = () if axes[0] is None else integers(axes[0], "axes")
-        shape, strides, moved = permuted(self.shape, self.strides, *axes)
+        try:
+            shape, strides, moved = permuted(self.shape, self.strides, *axes)
+        except TypeError:  # it cannot be a key of the cache
+            shape, strides, moved = permuted(self.shape, self.strides, *integers(axes, "axes"))
         view = self._view(shape, strides, 0, self._dense and not moved)
         if not moved:
             view._declared = self._declared

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -88,8 +89,10 @@ class DType(Enum):
             return DTYPES[what]
         except (KeyError, TypeError):
             pass
+        found = None
         if isinstance(what, np.dtype | type):
-            found = DTYPES.get(np.dtype(what).newbyteorder("="))
+            with suppress(TypeError):  # an abstract type, such as np.floating
+                found = DTYPES.get(np.dtype(what).newbyteorder("="))
         else:
             found = DTYPES.get(str(what).strip().lower().removeprefix("torch."))
         if found is None:
