@@ -20,7 +20,7 @@ def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     except (RuntimeError, OSError):
         raise MissingPackageError(
-            'strided GPU copies need NVRTC, which was not found; it comes with the "tensorrt" and "rtx" extras, and for '
+            'strided GPU copies need NVRTC, which was not found; it comes with the "tensorrt" and "rtx" extras; for '
             "cuda-python 12 it is nvidia-cuda-nvrtc-cu12, whose folder may have to be on the library path"
         ) from None
     try:
