@@ -4,6 +4,7 @@ Each time is the median of five runs that take turns, with compiled bytecode at 
 MiniLM. Polygraphy reads its own JSON format, which holds the same arrays. The memory rows use two safetensors files of
 2 GB, one FP32 tensor each, and give the peak of the process's anonymous memory as Linux reports it: the pages of a
 mapped file belong to the system's cache, which drops them when it needs to.
+Our `inspect` loads the model into the runtime, and Polygraphy's only parses the file.
 """
 
 from __future__ import annotations
