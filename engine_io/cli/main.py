@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import io
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -29,15 +30,19 @@ COMMANDS = {
     "triton": "Write a Triton model repository for a model.",
 }
 """Each is the function `command` in the module of that name."""
+_WITH_SOCKETS = ("export", "serve")
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command line, and exit: 0 for success, 1 for a difference found, 2 for an error."""
-    args = list(sys.argv[1:] if args is None else args)
+    is_process, args = args is None, list(sys.argv[1:] if args is None else args)
+    chosen = next((arg for arg in args if not arg.startswith("-")), "")
+    if is_process and sys.platform != "win32" and chosen not in _WITH_SOCKETS:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or `| head` would end in status 1, which means a difference
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _app(next((arg for arg in args if not arg.startswith("-")), ""))(args, prog_name="engine-io")
+        _app(chosen)(args, prog_name="engine-io")
     except Exception as error:
         if sys.flags.dev_mode:
             raise

@@ -8,6 +8,7 @@ import numpy as np
 
 from engine_io.errors import ArgumentError, quoted
 from engine_io.memory.address import Array, address_of, array_at
+from engine_io.ops.values import as_bytes
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.sizes import reach
 
@@ -33,7 +34,7 @@ def shared_memory(values: Mapping[str, Array | Tensor], targets: Mapping[str, Te
                 memory = targets[other] if both else values[other]
                 if not both and earlier[:2] == span[:2] and _same_elements(targets[output], memory):
                     pairs.append((output, other))
-                elif np.shares_memory(_addresses(targets[output]), _addresses(memory)):
+                elif share_bytes(targets[output], memory):
                     role = "output" if both else "input"
                     raise ArgumentError(
                         f"output {quoted(output)}: its memory overlaps {role} {quoted(other)}; "
@@ -41,6 +42,14 @@ def shared_memory(values: Mapping[str, Array | Tensor], targets: Mapping[str, Te
                     )
         reaching.append(span)
     return tuple(sorted(pairs))
+
+
+def share_bytes(a: Array | Tensor, b: Array | Tensor) -> bool:
+    """Whether two views may have a byte in common. Two columns of one matrix have none."""
+    try:
+        return bool(np.shares_memory(_addresses(a), _addresses(b), max_work=10_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def _span(value: Array | Tensor) -> tuple[int, int]:
@@ -65,8 +74,6 @@ def _addresses(value: Array | Tensor) -> Array:
     """An array at the same addresses, for NumPy to reason about. It may be on a GPU, so it is never read."""
     if not isinstance(value, Tensor):
         return value
-    if value.dtype.packed:
-        low, high = value.span
-        return array_at(low, (high - low,), np.dtype(np.uint8), None, None, False)
+    value = as_bytes(value) if value.dtype.packed else value
     dtype = value.dtype.numpy
     return array_at(value.ptr, value.shape, dtype, tuple(s * dtype.itemsize for s in value.strides), None, False)

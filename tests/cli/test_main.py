@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -59,3 +60,12 @@ def test_an_ascii_pipe_gets_every_name(tmp_path):
     done = engine_io("-m", "engine_io", "show", tmp_path / "t.npz", env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert (done.returncode, done.stderr) == (0, "")
     assert "\\u732b" in done.stdout
+
+
+def test_a_closed_pipe_is_never_taken_for_a_difference(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(3))
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "engine_io", "diff", "a.npy", "a.npy"], cwd=tmp_path, stdout=writer)
+    os.close(writer)
+    assert done.returncode == -signal.SIGPIPE
