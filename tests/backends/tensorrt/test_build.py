@@ -176,7 +176,7 @@ def test_the_command_reports_bad_input_in_one_message(model, tmp_path, flags, me
 
 
 @pytest.mark.parametrize(("size", "nbytes"), [("512", 2**29), ("1.5G", 3 * 2**29), ("2 mib", 2**21), ("100B", 100)])
-def test_the_workspace_is_a_size_as_trtexec_spells_it(trt, model, tmp_path, size, nbytes):
+def test_the_workspace_is_a_size_as_trtexec_spells_it(sim, trt, model, tmp_path, size, nbytes):
     assert invoke("build", model, "-o", tmp_path / "m.plan", "--max-shapes", "x:4x3", "--workspace", size).status == 0
     assert trt.builds[0].limits == {"WORKSPACE": nbytes}
 

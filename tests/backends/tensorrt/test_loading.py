@@ -20,7 +20,8 @@ def with_ultralytics_header(plan):
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
 def test_every_flavour_runs_its_plans(trt, load, flavour):
-    engine = load(DOUBLE, TWO_PROFILES, flavour=trt.use(flavour).flavour)
+    trt.use(flavour)
+    engine = load(DOUBLE, TWO_PROFILES)
     for count in (2, 8, 2, 2, 2, 8):
         assert_equal(engine.run({"x": rows(count)})["y"], 2 * rows(count))
     assert engine.backend == "tensorrt" and engine.details["runtime"].startswith(trt.module.__name__ + " ")

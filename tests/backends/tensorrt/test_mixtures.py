@@ -14,7 +14,7 @@ PLACES = ["cpu", "cpu_pinned", "gpu", "gpu"]
 
 
 class Mixer:
-    """Keeps tensors beside the values that they must have, and reads them only much later, as a wait would hide races."""
+    """Keeps tensors beside the values that they must have, and reads them late, as a wait would hide races."""
 
     def __init__(self, seed, engines):
         self.random, self.engines = random.Random(seed), engines

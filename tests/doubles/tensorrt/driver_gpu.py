@@ -6,6 +6,7 @@ is queued on the caller's stream and can be captured, so the binder meets real a
 
 import ctypes
 import functools
+import gc
 import itertools
 import traceback
 
@@ -58,7 +59,11 @@ def dawdle(stream, nanoseconds=DAWDLE_NANOSECONDS):
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _run_job(number):
+    collecting = gc.isenabled()
+    gc.disable()  # a host function may not call CUDA, which a finalizer would
     _jobs[number]()
+    if collecting:
+        gc.enable()
 
 
 class DriverGpu:
