@@ -49,7 +49,8 @@ def clone(source: Any, location: Location | str | None = None, device: int | Non
     """A contiguous copy in new memory, by default where `source` is. It also takes lists and big-endian arrays."""
     source = readable(source)
     location = source.location if location is None else Location.of(location)
-    target = _laid_like(source, uninitialised(source.shape, source.dtype, location, _device_for(source, device)))
+    target = uninitialised(source.shape, source.dtype, location, _device_for(source, device))
+    target._declared = source._declared
     copy_all([(target, source)], stream)
     return target
 
@@ -83,10 +84,12 @@ def to(source: Any, location: Location | str, device: int | None = None, stream:
 def _clone_all(sources: list[Tensor], location: Location, device: int, stream: Any) -> list[Tensor]:
     """Copies in one allocation. Small tensors cross the bus together, through a pinned mirror of the GPU's side."""
     targets, sizes = empty_together(tuple([(source.shape, source.dtype) for source in sources]), location, device)
+    gathered = (CPU, CPU_PINNED) if stream is None else (CPU,)  # work on the stream may yet write pinned memory
     together, alone = [], []
     for target, source, size in zip(targets, sources, sizes, strict=True):
         target._declared = source._declared
-        if size < LARGE and (source.location is GPU) != (location is GPU) and (source._dense or location is GPU):
+        crosses = source.location in gathered if location is GPU else source.location is GPU and source._dense
+        if crosses and size < LARGE:
             together.append((target, source, size))
         else:
             alone.append((target, source))
@@ -176,10 +179,6 @@ def _packed_pair(dst: Tensor, src: Tensor, stream: Any) -> tuple[Tensor, Tensor]
         src = clone(src, stream=stream if src.location is dst.location and src.device == dst.device else None)
     dst, src = as_bytes(dst), as_bytes(src)
     return (dst.reshape(src.shape), src) if dst.contiguous else (dst, src.reshape(dst.shape))
-
-
-def _laid_like(source: Tensor, target: Tensor) -> Tensor:
-    return target.with_layout(source.layout, source.logical_shape) if source.layout else target
 
 
 def _device_for(source: Tensor, device: int | None) -> int:

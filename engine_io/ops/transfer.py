@@ -10,7 +10,7 @@ from engine_io.memory.device import Device
 from engine_io.memory.stream import Stream
 from engine_io.ops.create import uninitialised
 from engine_io.ops.strided import copy_on_device, copy_on_host
-from engine_io.tensor.ordering import leave, order, overlap, settle
+from engine_io.tensor.ordering import leave, order, overlap
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import CPU, CPU_PINNED, GPU, Location
 
@@ -75,7 +75,8 @@ class Transfer:
             self.stream.copy(dst.ptr, self._dense(src).ptr, src.nbytes, Device.of(src.device))
         else:
             if src.location is CPU or not src.contiguous:
-                settle(src)
+                if src.location is not CPU:
+                    self.stream.synchronize()  # it has been ordered after all that may be writing to `src`
                 copy_on_host(pinned := self.staging(src, CPU_PINNED), src)
                 src = pinned
             self.stream.upload(dst.ptr, src.ptr, src.nbytes)

@@ -79,9 +79,10 @@ def python_values(values: Any, dtype: DType | None = None, cast: bool = False) -
 
     They may be rounded to a float type. Without `cast`, no other value may change.
     """
+    inexact = dtype is not None and dtype.kind in ("float", "complex")
     try:
         array = np.asarray(values)
-        if array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
+        if not inexact and array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
             exact = np.asarray(values, object)  # NumPy makes floats of [1, 2**63], and of [1.0, 2**53 + 1]
             whole = dtype.kind == "int" if dtype else all(isinstance(value, int) for value in exact.flat)
             array = exact if whole else array
@@ -94,7 +95,7 @@ def python_values(values: Any, dtype: DType | None = None, cast: bool = False) -
     if dtype is None:
         return array
     result = convert(array, dtype)
-    if not cast and dtype.kind not in ("float", "complex") and result is not array:
+    if not cast and not inexact and result is not array:
         changed = convert(result, DTYPES[array.dtype]) != array
         if changed.any():
             raise DTypeError(f"{dtype} cannot hold the value {array[changed].flat[0]}")

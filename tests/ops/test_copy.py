@@ -55,6 +55,14 @@ def test_a_host_source_may_change_as_soon_as_a_queued_copy_returns(gpu):
         assert_same(tensor, np.ones(4))
 
 
+def test_pinned_memory_is_read_after_what_the_callers_stream_holds(gpu):
+    sevens, stream = eio.full((8,), 7, "uint8", "gpu"), eio.Stream()
+    for key in (np.s_[:], np.s_[::2]):
+        pinned = eio.full((8,), 0, "uint8", "cpu_pinned")
+        stream.download(pinned.ptr, sevens.ptr, 8)
+        assert_same(eio.to({"a": pinned[key], "b": np.ones(2)}, "gpu", stream=stream)["a"], sevens[key])
+
+
 def test_work_on_another_stream_is_waited_for(gpu):
     first = eio.to(np.arange(4), "gpu", stream=eio.Stream())
     second = eio.clone(first, stream=eio.Stream())

@@ -66,7 +66,9 @@ def test_every_type_of_a_byte_or_more_keeps_its_bits(location):
             assert eio.to(result, "cpu").numpy().tobytes() == np.moveaxis(arranged(words, "CHW4"), -1, -2).tobytes()
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 131, 97), (3, 64, 23, 19), (2, 100, 31, 29), (1, 20, 40, 41)])
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 131, 97), (2, 3, 128, 97), (3, 64, 23, 19), (2, 100, 31, 29), (1, 20, 40, 41)]
+)
 @pytest.mark.parametrize("dtype", ["uint8", ml_dtypes.bfloat16, "float32", "int64"])
 def test_large_tensors_take_the_quick_ways_to_the_same_bytes(shape, dtype):
     values = noise(shape, dtype)
