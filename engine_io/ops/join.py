@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -96,10 +97,13 @@ def _measure(
 def _windows(shapes: list[Shape], axis: int, stack: bool, extents: list[int]) -> list[tuple[Any, ...]]:
     """Each part's index in the joined tensor."""
     places = range(len(shapes)) if stack else (slice(*ends) for ends in pairwise(accumulate(extents, initial=0)))
-    return [
-        (*map(slice, shape[:axis]), place, *map(slice, shape[axis + (not stack) :]))
-        for shape, place in zip(shapes, places, strict=True)
-    ]
+    after = axis + (not stack)
+    return [(*_corner(shape[:axis]), at, *_corner(shape[after:])) for shape, at in zip(shapes, places, strict=True)]
+
+
+@lru_cache(maxsize=1024)
+def _corner(shape: Shape) -> tuple[slice, ...]:
+    return tuple(map(slice, shape))
 
 
 def _join_arrays(arrays: Sequence[Array], axis: int, stack: bool, pad: Any, what: str) -> tuple[Tensor, list[int]]:

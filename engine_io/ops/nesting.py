@@ -15,9 +15,11 @@ _BLOCK = 2**16
 
 def check_nesting(text: bytes) -> None:
     """Refuse UTF-8 JSON that is nested deeper than the limit. Brackets inside strings do not count."""
-    if len(text) < _BLOCK and len(text.translate(None, b"[{")) >= len(text) - MAX_NESTING:
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = text.translate(_STEPS, _OTHERS)
+    if marks.count(1) <= MAX_NESTING:
         return
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _OTHERS)
     depth, in_string = 0, False
     for start in range(0, len(marks), _BLOCK):
         steps = np.frombuffer(marks[start : start + _BLOCK], np.int8)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import gc
 import sys
 import threading
 from functools import cache
@@ -132,9 +133,9 @@ def sweep(now: bool = False) -> None:
     """Drop the parked capsules that were consumed or abandoned. Many that are neither are looked at less often."""
     global _kept, _exports
     _exports += 1
-    if (now or _exports >= _kept // 8) and _sweeping.acquire(blocking=False):
+    if (now or _exports >= _kept // 8) and _sweeping.acquire(False):
         try:
-            for at in reversed(range(len(_parked))):
+            for at in range(len(_parked) - 1, -1, -1):
                 abandoned = _references(_parked, at) <= _UNSHARED  # read first: once abandoned, it cannot be renamed
                 if contents(_parked[at])[1] != _UNCONSUMED and name_of(_parked[at]) != LEGACY_NAME:
                     _set_destructor(_parked.pop(at), None)
@@ -145,8 +146,18 @@ def sweep(now: bool = False) -> None:
             _sweeping.release()
 
 
+def _sweep_with_garbage(phase: str, collection: dict[str, int]) -> None:
+    """An abandoned capsule is garbage, so a full collection frees it. A pool that runs out of memory starts one."""
+    if _parked and collection["generation"] == 2:
+        sweep(now=True)
+
+
+gc.callbacks.append(_sweep_with_garbage)
+
+
 @atexit.register
 def _leak_the_rest() -> None:
+    gc.callbacks.remove(_sweep_with_garbage)
     sweep(now=True)
     _immortalise(_parked)
 

@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import sys
 import weakref
 
@@ -149,7 +150,8 @@ def test_many_exports_leave_no_reference_behind():
     before = sys.getrefcount(array)
     for _ in range(2000):
         tensor.__dlpack__(), tensor.__dlpack__(**V1), np.from_dlpack(tensor), eio.from_dlpack(tensor.__dlpack__())
-    capsule.sweep(now=True)
+    tensor.__dlpack__()
+    gc.collect()
     assert sys.getrefcount(array) == before
 
 

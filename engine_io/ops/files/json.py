@@ -19,6 +19,7 @@ from engine_io.ops.nesting import check_nesting
 from engine_io.ops.values import from_values, python_values
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
+from engine_io.types.sizes import check_rank
 
 
 def holds(tensor: Tensor) -> bool:
@@ -72,11 +73,12 @@ def _tensor(name: str, values: Any, dtype: Any) -> Tensor:
 
 def _check_numbers(values: Any) -> None:
     """Name what is not a number, before NumPy makes a string of every value that stands beside one."""
-    level = [values]
+    level, rank = [values], 0
     while not (kinds := set(map(type, level))) <= {bool, int, float}:
         if odd := kinds - {bool, int, float, list}:
             found = next(value for value in level if type(value) in odd)
             raise FormatError(f"expected numbers or nested lists of them, got {quoted(json.dumps(found))[1:-1]}")
         if kinds != {list} or len(set(map(len, level))) > 1:
             raise ShapeError("the nested lists differ in length; pad them to one shape")
-        level = [value for row in level for value in row]
+        level, rank = [value for row in level for value in row], rank + 1
+        check_rank(rank)
