@@ -9,6 +9,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from engine_io.limits import MAX_HEAD_BYTES
 
+_HTTP2_OFFER = b"\r\nUpgrade: h2c\r\n"
+
 
 class Corked:
     """A transport that sends what is written in one turn of the loop together.
@@ -47,6 +49,9 @@ class Connection(HttpToolsProtocol):
         self.transport = Corked(transport, self.loop)  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
+        # Java's client offers HTTP/2 by default. The parser would take the offer as accepted, and drop the body.
+        if self._head == 0 and data.find(_HTTP2_OFFER, 0, data.find(b"\r\n\r\n") + 2) > 0:
+            data = data.replace(_HTTP2_OFFER, b"\r\n", 1)
         if self._head is not None:
             room = MAX_HEAD_BYTES - self._head
             self._head += len(data)
@@ -61,6 +66,13 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head = None
         super().on_headers_complete()
+
+    def on_chunk_header(self) -> None:
+        self._head = len(b"0\r\n")  # the last chunk is followed by trailers, which uvicorn keeps as it keeps headers
+
+    def on_body(self, body: bytes) -> None:
+        self._head = None
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._head = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from codecs import BOM_UTF8
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,6 +18,7 @@ OBJECT = msgspec.json.Decoder(dict[str, Any])
 
 def read_json(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
     """`text` as the decoder's type. NaN and Infinity are numbers, as they are to Triton and its client."""
+    text = text.removeprefix(BOM_UTF8)  # as Windows saves a file, and curl sends it
     check_nesting(text)
     try:
         try:

@@ -102,8 +102,7 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
-        raise FileError(
-            f"cannot listen on {quoted(host)}, port {port}: {error.strerror}; change --host or --port"
-        ) from None
+        reason = str(error.strerror).partition(" (")[0]
+        raise FileError(f"cannot listen on {quoted(host)}, port {port}: {reason}; change --host or --port") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     return listener

@@ -76,6 +76,11 @@ def test_data_may_be_flat_or_nested(data):
     assert decode_request(*request(shape=[1, 2, 2], data=data)).tensors["x"].numpy().tolist() == [[[1, 2], [3, 4]]]
 
 
+def test_a_file_saved_on_windows_is_read():
+    body = b"\xef\xbb\xbf" + request(data=[1, 2])[0] + b"\r\n"
+    assert decode_request(body).tensors["x"].numpy().tolist() == [1, 2]
+
+
 @pytest.mark.parametrize("name", ["FP16", "BF16", "FP32", "FP64"])
 def test_nan_and_infinity_are_not_lost_in_json(name):
     asked = decode_request(*request(datatype=name, shape=[3], data=[np.nan, -np.inf, 1]))
@@ -124,6 +129,7 @@ BAD = [
     (request(data=[1, 10**400]), "cannot hold"),
     (request(datatype="INT32", data=[1, 1.5]), "cannot hold the value 1.5"),
     (request(datatype="UINT8", data=[1, 256]), "cannot hold the value 256"),
+    (request(datatype="UINT64", data=[np.nan, 2**64]), "UINT64 cannot hold"),
     (request(datatype="BOOL", data=[1, 2]), "cannot hold the value 2"),
     (request(b"\x01\x02", datatype="BOOL", parameters=sized(2)), "0 or 1, got 2"),
     (request(), "got neither"),

@@ -23,13 +23,17 @@ def test_a_signal_drains_a_slow_run_which_stalled_no_health_check(tmp_path, numb
         assert process.wait(60) == 0 and process.stderr.read() == ""
 
 
-def test_a_folder_is_served_under_its_name_with_the_key_from_the_environment(folders, monkeypatch):
+def test_a_folder_is_served_under_its_name_and_key_and_its_streams_drain(folders, monkeypatch):
     monkeypatch.setenv("ENGINE_IO_API_KEY", "secret")
     with command_line(f"{folders['shared']}/", "--slots", 2, "--context", 64, "--threads", 1) as (process, client):
         assert client.get("/v1/models").json["error"]["code"] == "invalid_api_key"
-        (card,) = client.get("/v1/models", {"Authorization": "Bearer secret"}).json["data"]
+        key = {"Authorization": "Bearer secret"}
+        (card,) = client.get("/v1/models", key).json["data"]
         assert (card["id"], card["max_model_len"]) == (folders["shared"].name, 64)
-        process.terminate()
+        ask = {"prompt": "a", "max_tokens": 60, "n": 16, "ignore_eos": True, "stream": True}
+        with client.send("POST", "/v1/completions", ask, key).getresponse() as stream:
+            process.terminate()
+            assert stream.read().count(b"data: ") == 60 * 16 + 1
         assert process.wait(60) == 0
 
 

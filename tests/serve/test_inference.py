@@ -143,12 +143,28 @@ def test_a_bad_body_is_refused_with_its_cause(serve, body, headers, status, caus
     assert client.post(INFER, X).status == 200
 
 
+def test_an_offer_of_http2_is_declined_and_the_body_is_kept(serve):
+    body, _ = encode_request({"x": np.float32([[1, 2, 3]])}, binary=False)
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
+    assert tensors(serve(PAIR).post(INFER, body, offer))["twice"].tolist() == [[2, 4, 6]]
+
+
 def test_a_head_has_a_limit(serve):
     client = serve(PAIR)
     assert client.get("/health", {"X-Long": "a" * (MAX_HEAD_BYTES - 200)}).status == 200
     with socket.create_connection(("127.0.0.1", client.port), timeout=60) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nX-Long: ".ljust(MAX_HEAD_BYTES + 1, b"a"))
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_a_chunked_body_is_read_and_its_trailers_have_that_limit(serve):
+    client, (body, _) = serve(PAIR), encode_request({"x": np.ones((50_000, 3), np.float32)}, binary=False)
+    assert tensors(client.post(INFER, [body[:9], body[9:]]))["twice"].sum() == 300_000
+    with socket.create_connection(("127.0.0.1", client.port), timeout=60) as connection:
+        connection.sendall(f"POST {INFER} HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX-Long: ".encode())
+        with pytest.raises(ConnectionError):
+            for _ in range(1000):
+                connection.sendall(b"a" * MAX_HEAD_BYTES)
 
 
 def test_a_client_that_leaves_in_mid_body_harms_nothing(serve):

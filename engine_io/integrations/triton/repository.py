@@ -49,10 +49,8 @@ def write_repository(
         raise FileError(f"{quoted(str(target))} exists already; remove it, or pass another --name")
     if target.resolve().is_relative_to(model.resolve()):
         raise ArgumentError(f"the repository cannot be inside {quoted(str(model))}, which is copied into it")
-    plugins = [os.path.abspath(plugin) for plugin in options.pop("plugins", ())]
-    options = {key: value for key, value in options.items() if value is not None} | (
-        {"plugins": plugins} if plugins else {}
-    )
+    options["plugins"] = [os.path.abspath(plugin) for plugin in options.get("plugins", ())]
+    options = {key: value for key, value in options.items() if value not in (None, [])}
     fields: dict[str, Any]
     if is_llm_folder(model):
         parent, fields = "LanguageModel", {"path": "files", "options": options}

@@ -94,19 +94,21 @@ def stream(client):
 
 def test_streams_share_the_batch_and_a_bad_one_fails_alone():
     answer, streaming = setting("answer"), np.array([[True]])
+    tokens, errors = {"endless": [], "short": []}, []
     with grpc.InferenceServerClient("127.0.0.1:8001") as client:
         receive = stream(client)
-        for id, length in ("long", 300), ("bad", 10**6), ("short", len(answer)):
-            client.async_stream_infer(
-                "streams", inputs_for(grpc, generation(length, streaming=streaming)), request_id=id
-            )
-        responses = [receive() for _ in range(300 + 1 + len(answer))]
-    (error,) = [each for each in responses if isinstance(each, Exception)]
-    assert "exceed the context" in str(error)
-    tokens = [(each.get_response().id, each.as_numpy("output_ids").item()) for each in responses if each is not error]
-    for name in ("long", "short"):
-        assert [token for id, token in tokens if id == name][: len(answer)] == answer
-    assert tokens[-1][0] == "long"
+        for id, length in ("endless", setting("context") - 100), ("bad", 10**6), ("short", len(answer)):
+            inputs = inputs_for(grpc, generation(length, streaming=streaming))
+            client.async_stream_infer("streams", inputs, request_id=id)
+        while min(map(len, tokens.values())) < len(answer) or not errors:
+            if isinstance(response := receive(), Exception):
+                errors.append(str(response))
+            else:
+                tokens[response.get_response().id].append(response.as_numpy("output_ids").item())
+            assert len(tokens["endless"]) < 50_000, "the others are waiting for it"
+        client.stop_stream(cancel_requests=True)
+    assert tokens["short"] == tokens["endless"][: len(answer)] == answer
+    assert len(errors) == 1 and "exceed the context" in errors[0]
 
 
 def test_a_cancelled_stream_frees_its_slot():
