@@ -4,11 +4,13 @@ pip install ".[llm]"
 python samples/similarity.py ["QUESTION" "SENTENCE"...]
 """
 
+import json
 import sys
+from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer
+from tokenizers import Tokenizer
 
 import engine_io as eio
 
@@ -25,8 +27,12 @@ SENTENCES = [
 
 def tokenize(sentences: list[str]) -> eio.TensorMap:
     """The model's inputs, padded to the longest sentence."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    encodings = tokenizer.encode_batch(sentences, padding=Padding())
+    settings = json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_bytes())
+    settings["padding"]["strategy"] = "BatchLongest"
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    if hasattr(tokenizer, "compile"):  # from version 1 on
+        tokenizer = tokenizer.compile()
+    encodings = tokenizer.encode_batch(sentences)
     return eio.TensorMap(
         {
             "input_ids": np.array([each.ids for each in encodings]),

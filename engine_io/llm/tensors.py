@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import engine_io as eio
-from engine_io.errors import DTypeError, ShapeError, TensorNameError, quoted
+from engine_io.errors import DTypeError, EngineError, ShapeError, TensorNameError, quoted
 from engine_io.llm.generation import Chunk, Generation
 from engine_io.llm.model import LLM
 from engine_io.llm.parameters import CHECKS, ParameterError, Sampling, whole
@@ -182,6 +182,8 @@ class Job:
     def _response(self, chunks: list[Chunk], whole: bool = False) -> eio.TensorMap:
         ids, logprobs = [], []
         for row, chunk in zip(self._rows, chunks, strict=True):
+            if chunk.finish == "cancelled":  # no tensor could say that the answer was cut short
+                raise EngineError("the request was cancelled before its answer was complete")
             answer = [token for token in chunk.tokens if token != row.end]
             ids.append([*row.generation.prompt, *answer] if whole and row.echoes else answer)
             logprobs.append([each.logprob for each in chunk.logprobs[: len(answer)]])

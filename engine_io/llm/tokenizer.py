@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 import tokenizers
@@ -30,16 +30,17 @@ class Tokenizer:
 
     def __init__(self, folder: Path, context: int) -> None:
         path = folder / "tokenizer.json"
-        source = read_text(path)
+        source = read_json(path, required=True) | {"padding": None, "truncation": None}
         try:
-            self._codec = tokenizers.Tokenizer.from_str(source).compile()
-        except ValueError as error:
+            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(source))
+            self._codec = loaded.compile() if hasattr(loaded, "compile") else loaded  # a step from version 1 on
+        except Exception as error:  # version 0 raises nothing narrower
             raise FormatError(f"{quoted(str(path))} is not a tokenizer: {error}") from None
         self._folder, self._context = folder, context
         self._config = read_json(folder / "tokenizer_config.json")
         self._longest_text = context * max(map(len, self._codec.get_vocab()))
         self._anchor = self._ids("a", False)
-        self.special = {id: token.content for id, token in self._codec.added_tokens.items() if token.special}
+        self.special = {token["id"]: token["content"] for token in source.get("added_tokens", []) if token["special"]}
         self.piece_bytes = cache(self._piece_bytes)
         named = {key: value for key, value in self._config.items() if key.endswith("_token")}
         self._named = {key: value["content"] if isinstance(value, dict) else value for key, value in named.items()}
@@ -52,7 +53,7 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""
-        return self._codec.decode(ids)
+        return str(self._codec.decode(list(ids)))
 
     def piece(self, id: int) -> str:
         """One token's text, with U+FFFD for part of a character; `piece_bytes` gives it exactly."""
@@ -111,7 +112,7 @@ class Tokenizer:
 
     def _ids(self, text: str, framed: bool) -> list[int]:
         try:
-            return self._codec.encode(text, add_special_tokens=framed, padding=None, truncation=None).ids
+            return list(self._codec.encode(text, add_special_tokens=framed).ids)
         except (TypeError, ValueError) as error:  # half of a surrogate pair, for one
             raise ParameterError("prompt", f"cannot be tokenised: {error}") from None
 
@@ -120,7 +121,7 @@ class Tokenizer:
         if spelling is None:  # a model may have more logits than its tokenizer has tokens
             return b""
         # Decoded after another token, because some decoders drop the space at the start of a text.
-        before, after = (self._codec.decode(ids, False) for ids in (self._anchor, [*self._anchor, id]))
+        before, after = (str(self._codec.decode(ids, False)) for ids in (self._anchor, [*self._anchor, id]))
         if "\ufffd" in after and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
         if "\ufffd" in after and {*spelling} <= BYTES.keys():

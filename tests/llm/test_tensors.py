@@ -92,3 +92,12 @@ def test_one_bad_row_cancels_those_before_it(load, stepper):
         tensors.submit(llm, {"input_ids": [[5], [999]], "request_output_len": 200})
     stepper.step()
     assert (llm.stats().cancelled, llm.stats().running) == (1, 0)
+
+
+def test_an_answer_that_was_cut_short_is_an_error(load, stepper):
+    job = tensors.submit(load(), REQUEST)
+    stepper.step()
+    job.cancel()
+    stepper.step()
+    with pytest.raises(eio.EngineError, match="cancelled"):
+        job.result()

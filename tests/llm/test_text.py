@@ -113,3 +113,10 @@ def test_a_template_runs_in_a_sandbox(folder, source, message):
 def test_bad_messages_are_refused(folder, messages):
     with pytest.raises(ParameterError, match=r"^messages: "):
         Tokenizer(folder, 64).chat(messages)
+
+
+def test_a_tokenizer_that_was_saved_truncating_cuts_no_prompt(folder):
+    path = folder / "tokenizer.json"
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    path.write_text(json.dumps({**json.loads(path.read_text()), "truncation": truncation}))
+    assert Tokenizer(folder, 64).encode("hello") == ids_of("hello")

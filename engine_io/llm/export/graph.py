@@ -63,7 +63,8 @@ class Graph:
 
     def save(self, path: Path) -> None:
         domains = {node.domain for node in self._graph.node}
-        opsets = [helper.make_opsetid(domain, 1 if domain == MICROSOFT else 24) for domain in sorted(domains)]
+        oldest = 24 if any(node.op_type == "TensorScatter" for node in self._graph.node) else 23
+        opsets = [helper.make_opsetid(domain, 1 if domain == MICROSOFT else oldest) for domain in sorted(domains)]
         onnx.save(helper.make_model(self._graph, opset_imports=opsets, ir_version=11, producer_name="engine_io"), path)
 
 
