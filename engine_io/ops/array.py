@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,7 @@ _Plain = tuple[Shape, np.dtype[Any], bytes]
 """A CPU element with no layout. Bytes are the cheapest copy to make, and to join."""
 
 _ndarray = np.ndarray
+_BLOCK = 2**12  # rows shorter than this many bytes are quicker to join before they are copied
 
 
 class TensorArray:
@@ -169,8 +169,10 @@ def _as_rows(elements: list[Any]) -> Array | None:
     if not shapes.count(shapes[0]) == dtypes.count(dtypes[0]) == len(elements):
         return None
     rows, size = np.empty((len(elements), *shapes[0]), dtypes[0]), len(data[0])
-    for at, row in zip(count(address_of(rows), size), data, strict=False):
-        MEMORY[at : at + size] = row
+    start, step = address_of(rows), 1 + _BLOCK // (size + 1)
+    for first in range(0, len(data), step):
+        block, at = b"".join(data[first : first + step]), start + first * size
+        MEMORY[at : at + len(block)] = block
     return rows
 
 

@@ -108,6 +108,12 @@ def test_joining_on_any_axis_matches_numpy(location):
         assert_same(sizes, np.full(4, extent, "int32"))
 
 
+@pytest.mark.parametrize("width", [0, 3, 2000])
+def test_many_steps_are_stacked_in_order(width):
+    steps = noise((1000, width))
+    assert_same(array_of(*steps).to_tensor(stack=True)[0], steps)
+
+
 def test_scalars_and_four_bit_values_are_joined(location):
     scalars = array_of(*(eio.full((), n, "bf16", location) for n in range(3)))
     assert_same(eio.cast(scalars.to_tensor(stack=True)[0], "int8"), np.arange(3, dtype="int8"))
