@@ -1,6 +1,6 @@
 """The cost of a call, on an 8x3x32x32 FP32 tensor and on a map of 60 tensors of 8x16. Each side is called through a
-lambda, and the time of an empty one is taken off both. The floor is what Python takes to make a Tensor whose
-shape and strides are given, set against torch's `reshape`. The DLPack rows do the same exchange with torch in our
+lambda, and the time of an empty one is taken off both. The view with no checks is what Python takes to make a Tensor
+whose shape and strides are given, set against torch's `reshape`. The DLPack rows do the same exchange with torch in our
 place."""
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def views() -> Iterator[Row]:
         ("`reshape(24, 1024)`", lambda: t.reshape(24, 1024), lambda: p.reshape(24, 1024), 2),
         ("`reshape(8, -1)`", lambda: t.reshape(8, -1), lambda: p.reshape(8, -1), 2),
         ("`transpose(0, 2, 3, 1)`", lambda: t.transpose(0, 2, 3, 1), lambda: p.permute(0, 2, 3, 1), 2),
-        ("the floor: a view, unchecked", lambda: t._view(shape, strides, 0, True), lambda: p.reshape(24, 1024), None),
+        ("a view with no checks", lambda: t._view(shape, strides, 0, True), lambda: p.reshape(24, 1024), None),
         ("adopt a NumPy array", lambda: eio.as_tensor(array), lambda: torch.from_numpy(array), None),
         ("view as NumPy", lambda: t.numpy(), lambda: p.numpy(), None),
         ("a new tensor", lambda: eio.empty(shape), lambda: torch.empty(shape), None),

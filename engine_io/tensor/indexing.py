@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from math import prod
 from operator import index as as_index
@@ -31,7 +32,7 @@ def cut(key: slice, extent: int) -> tuple[int, int, int]:
 def index(tensor: Tensor, key: Any) -> tuple[Shape, Shape, int, tuple[Layout, Shape] | None]:
     """The shape, strides, element offset and declared layout of `tensor[key]`."""
     parts = key if type(key) is tuple else (key,)
-    find = _index_again
+    find: Callable[..., tuple[Shape, Shape, int, bool]] = _index_again
     for part in parts:
         if type(part) not in _KEYS:
             find = _index

@@ -76,16 +76,16 @@ class Layout(Enum):
         if self is NCHW:
             return logical
         at = self.channel_axis(len(logical))
-        batch, channels, spatial = logical[:at], logical[at], logical[at + 1 :]
+        batch, channels, sides = logical[:at], logical[at], logical[at + 1 :]
         if self is Layout.DLA_HWC4 and channels not in (1, 3, 4):
             raise ShapeError(f"layout {self} holds 1, 3 or 4 channels, got {channels}")
-        padded = 1 if self is Layout.DLA_HWC4 and channels == 1 else align(channels, self.multiple)
+        stored = 1 if self is Layout.DLA_HWC4 and channels == 1 else align(channels, self.multiple)
         if self.pitch:
-            pixel_bits = dtype.bits * (padded if self.order == "last" else 1)
-            spatial = (*spatial[:-1], align(spatial[-1], max(1, self.pitch * 8 // pixel_bits)))
+            pixel_bits = dtype.bits * (stored if self.order == "last" else 1)
+            sides = (*sides[:-1], align(sides[-1], max(1, self.pitch * 8 // pixel_bits)))
         if self.order == "blocked":
-            return (*batch, padded // self.multiple, *spatial, self.multiple)
-        return (*batch, *spatial, padded) if self.order == "last" else (*batch, padded, *spatial)
+            return (*batch, stored // self.multiple, *sides, self.multiple)
+        return (*batch, *sides, stored) if self.order == "last" else (*batch, stored, *sides)
 
     def logical_shape(self, memory: Shape, channels: int | None = None) -> Shape:
         """The logical shape of `memory`. Padded channels hide their count, so that takes `channels`."""
@@ -95,8 +95,8 @@ class Layout(Enum):
             raise ShapeError(f"layout {self} pads its channels, so shape {memory} hides their count; pass channels=")
         axes = memory[:-1] if self.order == "blocked" else memory
         at = self.channel_axis(len(axes))
-        count, spatial = (axes[-1], axes[at:-1]) if self.order == "last" else (axes[at], axes[at + 1 :])
-        return (*axes[:at], count if channels is None else channels, *spatial)
+        count, sides = (axes[-1], axes[at:-1]) if self.order == "last" else (axes[at], axes[at + 1 :])
+        return (*axes[:at], count if channels is None else channels, *sides)
 
 
 NCHW = Layout.NCHW
