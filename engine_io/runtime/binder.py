@@ -5,11 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from engine_io.errors import ArgumentError, EngineError, quoted
-from engine_io.memory.address import Array
 from engine_io.runtime.backend import Backend
 from engine_io.runtime.family import Family
 from engine_io.runtime.feed import Value, gather, gather_shape_values, gather_targets
@@ -81,7 +79,7 @@ class Binder:
         if stream is not None or plan.converting:
             values = plan.convert(values, stream, self.backend.device)
         if plan.direct:
-            result = deferred_map(partial(_named, plan.wanted), self.backend.run_arrays(plan.wanted, values))  # type: ignore[misc,arg-type]
+            result = deferred_map(plan.direct, self.backend.run_arrays(plan.wanted, values))  # type: ignore[misc,arg-type]
         else:
             lane = self.lanes.first
             if lane.busy:
@@ -102,7 +100,7 @@ class Binder:
         if not left:
             seen = {name: tensor.shape for name, tensor in result.items() if name not in plan.targets}
             if guesses := self.planner.guesses(plan, seen):
-                self._remember(self._plans, key, replace(plan, guesses=guesses, direct=False))
+                self._remember(self._plans, key, replace(plan, guesses=guesses, direct=None))
 
     def _without_presuming(
         self, key: Key, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor]
@@ -136,7 +134,3 @@ class Binder:
         self._closed = True
         self._forget()
         self.lanes.close()
-
-
-def _named(names: tuple[str, ...], arrays: list[Array]) -> dict[str, Array]:
-    return {name: array.view() for name, array in zip(names, arrays, strict=True)}

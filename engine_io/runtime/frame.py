@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from engine_io.memory import inflight
-from engine_io.memory.address import Array, address_of
+from engine_io.memory.address import address_of
 from engine_io.ops.create import empty_map, window
 from engine_io.ops.values import as_bytes, readable
 from engine_io.runtime.backend import Call
 from engine_io.runtime.checks import wrong_target
 from engine_io.runtime.feed import Value
-from engine_io.runtime.outputs import Place, place_outputs
+from engine_io.runtime.outputs import Outlet, Place, place_outputs
 from engine_io.runtime.plan import Plan
+from engine_io.runtime.results import SlabCopy
 from engine_io.runtime.slab import Slab, SlabLayout
 from engine_io.tensor.map import TensorMap, deferred_map
 from engine_io.tensor.ordering import settle
@@ -55,26 +53,22 @@ class Frame:
         self._moving = bool(self._loose or places - {Place.SLAB, Place.BACKEND})
         self._collects = Place.BACKEND in places
         self._fresh = {n: (o.memory_shape, o.spec.dtype) for n, o in outlets.items() if o.place is Place.FRESH}
-        self._read = self._reader()
+        self._reader = None
+        if all(self._comes_as_array(outlets[name]) for name in plan.wanted):
+            results = slab.host[layout.download.start : layout.download.stop]
+            self._results = results.numpy()
+            self._reader = SlabCopy({name: self._produced[name] for name in plan.wanted}, results.ptr)
 
-    def _reader(self) -> partial[dict[str, Array]] | None:
-        """If all results are plain arrays in the slab, what makes them out of one copy of it."""
-        fields, span = [], self._layout.download
-        for name in self.plan.wanted:
-            outlet = self.outlets[name]
-            is_plain = outlet.layout is NCHW and not outlet.spec.dtype.packed and name not in self.plan.targets
-            if outlet.place is not Place.SLAB or outlet.destination is not CPU or not is_plain:
-                return None
-            offset = self._layout.outputs[name] - span.start if outlet.nbytes else 0
-            fields.append((name, outlet.shape, outlet.spec.dtype.numpy, offset))
-        self._results = self._slab.host.numpy()[span.start : span.stop]
-        return partial(_arrays, fields)
+    def _comes_as_array(self, outlet: Outlet) -> bool:
+        """Whether a copy of the slab's bytes is all that the caller needs of an output."""
+        is_plain = outlet.layout is NCHW and not outlet.spec.dtype.packed and outlet.spec.name not in self.plan.targets
+        return is_plain and outlet.place is Place.SLAB and outlet.destination is CPU
 
     def run(self, values: dict[str, Value], targets: dict[str, Tensor], stream: Any) -> TensorMap:
         """Execute, and hand back outputs that the caller owns."""
         produced = self.execute(values, targets, stream)
-        if self._read:
-            return deferred_map(self._read, self._results.copy())
+        if self._reader:
+            return deferred_map(self._reader, self._results.copy())
         return TensorMap(self.deliver(self.plan.wanted, produced, targets, stream))
 
     def execute(self, values: dict[str, Value], targets: dict[str, Tensor], stream: Any) -> Produced:
@@ -129,7 +123,3 @@ class Frame:
 
     def close(self) -> None:
         self._call.close()
-
-
-def _arrays(fields: list[tuple[str, Any, Any, int]], results: Array) -> dict[str, Array]:
-    return {name: np.ndarray(shape, dtype, results, offset) for name, shape, dtype, offset in fields}

@@ -9,6 +9,7 @@ from engine_io.errors import EngineIOError, naming
 from engine_io.memory.address import Array
 from engine_io.runtime.feed import Value, wait_for
 from engine_io.runtime.inputs import Route, Step
+from engine_io.runtime.results import NamedArrays
 from engine_io.types.location import Location
 from engine_io.types.sizes import Shape
 
@@ -41,8 +42,8 @@ class Plan:
     aliases: dict[str, str]
     """The input whose memory the engine writes, for each output that has one."""
     small: int
-    direct: bool
-    """Whether the runtime's own call on arrays serves, with nothing bound."""
+    direct: NamedArrays | None
+    """If the runtime's own call on arrays serves, with nothing bound, what reads its results."""
     waits_for_stream: bool
     """Whether the host reads memory that the caller's stream may be writing."""
     guesses: dict[str, Shape] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from engine_io.runtime.checks import Given
 from engine_io.runtime.feed import Value
 from engine_io.runtime.inputs import obstacle, recast, require_in_place, route
 from engine_io.runtime.plan import RUNS_BEFORE_A_GUESS, Plan, Target
+from engine_io.runtime.results import NamedArrays
 from engine_io.runtime.state import Sharing, shared_memory
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW
@@ -86,7 +87,7 @@ class Planner:
             state=dict(sharing),
             aliases={output: name for output, name in self._aliases.items() if name in values},
             small=self._small if not fixed else 0 if device is None else MAX_BYTES,
-            direct=bool(backend.run_arrays) and not binds,
+            direct=NamedArrays(wanted) if backend.run_arrays and not binds else None,
             waits_for_stream=device is None or any(each.location is CPU_PINNED for each in given.values()),
             runs_to_guess=RUNS_BEFORE_A_GUESS if backend.repeatable and not (sharing or fixed) else 0,
         )

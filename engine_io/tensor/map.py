@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
-from typing import Any
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
+from typing import Any, Protocol
 
 from engine_io.errors import ArgumentError, BoundsError, EngineIOError, TensorNameError, naming, printable, quoted
 from engine_io.memory.address import Array
-from engine_io.tensor.adopt import as_tensor, from_array
+from engine_io.tensor.adopt import as_tensor
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.sizes import integers
 from engine_io.types.tensor_type import Signature
 
 _blank = object.__new__
+
+
+class Reader(Protocol):
+    """Gives the same host memory by name, in either form."""
+
+    def arrays(self, source: Any, /) -> dict[str, Array]: ...
+
+    def tensors(self, source: Any, /) -> dict[str, Tensor]: ...
 
 
 class TensorMap(MutableMapping[str, Tensor]):
@@ -22,7 +30,7 @@ class TensorMap(MutableMapping[str, Tensor]):
     __slots__ = ("__weakref__", "_deferred", "_items")
 
     _items: dict[str, Tensor]
-    _deferred: tuple[Callable[[Any], dict[str, Array]], Any] | None
+    _deferred: tuple[Reader, Any] | None
 
     def __init__(self, tensors: Mapping[str, Any] | Iterable[Any] | None = None) -> None:
         self._items = items = {}
@@ -44,8 +52,7 @@ class TensorMap(MutableMapping[str, Tensor]):
 
     def _tensors(self) -> dict[str, Tensor]:
         if deferred := self._deferred:
-            read, source = deferred
-            self._items = {name: from_array(array) for name, array in read(source).items()}
+            self._items = deferred[0].tensors(deferred[1])
             self._deferred = None
         return self._items
 
@@ -111,7 +118,7 @@ class TensorMap(MutableMapping[str, Tensor]):
     def numpy(self) -> dict[str, Array]:
         """Arrays on the same memory."""
         if deferred := self._deferred:
-            return deferred[0](deferred[1])
+            return deferred[0].arrays(deferred[1])
         arrays = {}
         for name, tensor in self._items.items():
             try:
@@ -161,8 +168,8 @@ def map_of(tensors: dict[str, Tensor]) -> TensorMap:
     return made
 
 
-def deferred_map(read: Callable[[Any], dict[str, Array]], source: object) -> TensorMap:
-    """The map of the arrays that `read(source)` gives, which is called only when they are wanted."""
+def deferred_map(reader: Reader, source: object) -> TensorMap:
+    """The map of what `reader` finds in `source`, which is read only when it is wanted."""
     made = _blank(TensorMap)
-    made._deferred = read, source
+    made._deferred = reader, source
     return made
