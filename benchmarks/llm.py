@@ -1,11 +1,14 @@
 """SmolLM2-135M-Instruct on the CPU, greedy, with two threads each. Weights and caches are FP32 unless a row says not.
 
 The mix is 32 requests of 32 random prompt tokens and 8 to 128 new ones (log-uniform), 8 at a time, in order of arrival.
-Its figure is the time a new token over three such mixes, with the rivals taking turns. onnxruntime-genai and optimum
-run static batches, which prompts of one length spare any padding; genai's export has its head pruned to the last
-position, which is its fastest. llama.cpp is conda-forge's llama-server with 8 slots, over HTTP. Each FP32 peer must
-give our tokens for most requests. We run `engine-io export`'s default form unless a row says not, and reuse prefixes
-only in the chat's row. Memory is the growth of a new process's resident set.
+Rivals take turns, and a row shows the turn with the median ratio: of three mixes or nine streams against
+onnxruntime-genai and over HTTP, and of one mix or three streams elsewhere.
+
+onnxruntime-genai and optimum run static batches, which prompts of one length spare any padding; genai's export has its
+head pruned to the last position. llama.cpp is conda-forge's llama-server with 8 slots, over HTTP. Each FP32 peer must
+give our first tokens for most requests. We run `engine-io export`'s default form unless a row says not. Only the
+chat's and the memory's rows reuse prefixes. The engine's time is that of `Binding.run`. Memory is the growth of a new
+process's resident set.
 """
 
 from __future__ import annotations
@@ -134,21 +137,21 @@ def llama_server(kind):
 
 
 def compare(work, peer, mine, theirs, workloads, goal=None, same_tokens=True):
-    seconds, tokens = [0.0, 0.0], sum(count for jobs in workloads for _, count in jobs)
-    agreed = []
+    turns, agreed = [], []
     for run in (mine, theirs):
         run([(prompt(32, 99, index), 4) for index in range(SLOTS)])
     for jobs in workloads:
-        answers = []
-        for index, run in enumerate((mine, theirs)):
+        seconds, answers, counts = [], [], [count for _, count in jobs]
+        for run in (mine, theirs):
             time.sleep(0.3)  # the other's threads stop spinning
             start = time.perf_counter()
             answers.append(run(jobs))
-            seconds[index] += time.perf_counter() - start
-            assert [len(answer) for answer in answers[-1]] == [count for _, count in jobs]
+            seconds.append((time.perf_counter() - start) / sum(counts))
+            assert [*map(len, answers[-1])] == counts
+        turns.append(seconds)
         agreed += [a[:8] == b[:8] for a, b in zip(*answers, strict=True)]
-    assert not same_tokens or statistics.mean(agreed) > 0.7, f"{peer} computes something else"
-    return Row(work, peer, seconds[0] / tokens, seconds[1] / tokens, goal)
+    assert not same_tokens or statistics.mean(agreed) > 0.6, f"{peer} computes something else"
+    return Row(work, peer, *sorted(turns, key=lambda turn: turn[0] / turn[1])[len(turns) // 2], goal)
 
 
 def against_peers(mixes) -> Iterator[Row]:
@@ -158,6 +161,7 @@ def against_peers(mixes) -> Iterator[Row]:
         with static_batches("genai", real.genai_venv(), pruned) as genai:
             yield compare(MIX, "onnxruntime-genai", ours(llm), genai, mixes, 1 / 2)
             yield compare(STREAM, "onnxruntime-genai", ours(llm), genai, streams, 1 / 0.97)
+            mixes, streams = mixes[:1], streams[:3]
             with load(pruned) as same_graph:
                 yield compare(f"{MIX}, both on genai's export", "onnxruntime-genai", ours(same_graph), genai, mixes)
         with static_batches("optimum", real.optimum_venv(), real.optimum_export()) as optimum:

@@ -119,19 +119,20 @@ class InPlaceCache(Cache):
     def decode(self, tokens: Mapping[int, int], lengths: Sequence[int]) -> Iterable[Logits]:
         # The batch is a range of rows. One that is still reading its prompt writes a harmless dummy past its end.
         low, high = min(tokens), max(tokens) + 1
-        binding = self._binding(low, high)
+        binding, inputs = self._binding(low, high)
         ids = [[tokens.get(slot, 0)] for slot in range(low, high)]
         for name, values in self._decoder.step_feed(ids, lengths[low:high], self._context).items():
-            eio.copy(binding.inputs[name], values)
+            inputs[name][...] = values
         logits = self._logits(binding.run)
         return [logits[slot - low] for slot in tokens]
 
-    def _bind(self, low: int, high: int) -> eio.Binding:
+    def _bind(self, low: int, high: int) -> tuple[eio.Binding, dict[str, Any]]:
         decoder, rows = self._decoder, self._slab[:, low:high]
         feed = decoder.step_feed([[0]] * (high - low), [0] * (high - low), self._context)
         past, out = self._named(decoder.pasts, rows), self._named(decoder.presents, rows)
         out["logits"] = self._step_logits[: high - low]
-        return self._engine.bind({**feed, **past}, out=out, outputs=[*out])
+        binding = self._engine.bind({**feed, **past}, out=out, outputs=[*out])
+        return binding, {name: binding.inputs[name].numpy() for name in feed}
 
 
 class ConcatenatedCache(Cache):

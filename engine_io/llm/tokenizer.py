@@ -40,7 +40,7 @@ class Tokenizer:
         self._config = read_json(folder / "tokenizer_config.json")
         self._longest_text = context * max(map(len, self._codec.get_vocab()))
         self._anchor = self._ids("a", False)
-        self.special = {token["id"]: token["content"] for token in source.get("added_tokens", []) if token["special"]}
+        self.special = {token["id"]: token["content"] for token in source.get("added_tokens") or [] if token["special"]}
         self.piece_bytes = cache(self._piece_bytes)
         named = {key: value for key, value in self._config.items() if key.endswith("_token")}
         self._named = {key: value["content"] if isinstance(value, dict) else value for key, value in named.items()}

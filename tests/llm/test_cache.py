@@ -56,15 +56,14 @@ def test_the_context_can_be_filled_beside_a_full_idle_row(load, kind):
 
 @pytest.mark.parametrize("kind", ["shared", "fixed"])
 def test_a_steady_step_copies_no_cache_and_binds_nothing(load, kind, stepper, monkeypatch):
-    llm, copied, copy = load(kind), [], eio.copy
+    llm = load(kind)
     for length in (3, 9):
         llm.submit(prompt_of(length))
     stepper.step(2)
-    monkeypatch.setattr(eio, "copy", lambda dst, src: copied.append(dst.dtype) or copy(dst, src))
+    monkeypatch.setattr(eio, "copy", None)
     monkeypatch.setattr(type(llm.engine), "bind", None)
     monkeypatch.setattr(type(llm.engine), "run", None)
     stepper.step(5)
-    assert set(copied) == {eio.DType.INT64}
     assert (llm.stats().generated_tokens, llm.stats().failed) == (16, 0)
 
 
