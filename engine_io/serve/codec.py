@@ -13,7 +13,7 @@ from engine_io.limits import MAX_TENSORS
 from engine_io.memory.address import Array
 from engine_io.serve.documents import read_json
 from engine_io.serve.wire import Entry, Parameters, read_tensor, write_tensor
-from engine_io.tensor.map import TensorMap, deferred_map
+from engine_io.tensor.map import NamedArrays, TensorMap, deferred_map
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 """The HTTP header that gives the length of the JSON, where binary tensors follow it."""
@@ -125,7 +125,7 @@ def _read(entries: list[Entry], binary: memoryview, role: str) -> TensorMap:
             raise naming(error, role, entry.name) from None
     if offset < len(binary):
         raise FormatError(f"the body has {len(binary)} bytes after its JSON, and its tensors take only {offset}")
-    return deferred_map(dict.copy, arrays)
+    return deferred_map(NamedArrays(tuple(arrays)), list(arrays.values()))
 
 
 def _write(

@@ -45,11 +45,11 @@ def _capsule_api(name: str, result: Any, *arguments: Any) -> Any:
 name_of = _capsule_api("GetName", ctypes.c_char_p)
 _set_name = _capsule_api("SetName", ctypes.c_int, ctypes.c_char_p)
 _set_destructor = _capsule_api("SetDestructor", ctypes.c_int, ctypes.c_void_p)
-_immortalise = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+immortalise = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 _Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 _USED = {name: b"used_" + name for name in (LEGACY_NAME, VERSIONED_NAME)}
-_immortalise(_USED)  # a capsule keeps only a pointer to its name
+immortalise(_USED)  # a capsule keeps only a pointer to its name
 
 
 _FIELDS = Struct(f"{object.__basicsize__}xPP8xP")  # after the header come a pointer, name, context and destructor
@@ -159,7 +159,7 @@ gc.callbacks.append(_sweep_with_garbage)
 def _leak_the_rest() -> None:
     gc.callbacks.remove(_sweep_with_garbage)
     sweep(now=True)
-    _immortalise(_parked)
+    immortalise(_parked)
 
 
 class Consumed:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from engine_io.errors import ArgumentError, BoundsError, EngineIOError, TensorNameError, naming, printable, quoted
 from engine_io.memory.address import Array
-from engine_io.tensor.adopt import as_tensor
+from engine_io.tensor.adopt import as_tensor, from_array
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.sizes import integers
 from engine_io.types.tensor_type import Signature
@@ -21,6 +21,19 @@ class Reader(Protocol):
     def arrays(self, source: Any, /) -> dict[str, Array]: ...
 
     def tensors(self, source: Any, /) -> dict[str, Tensor]: ...
+
+
+class NamedArrays:
+    """Reads a list of arrays, one for each of `names`."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._names = names
+
+    def arrays(self, results: list[Array]) -> dict[str, Array]:
+        return {name: array.view() for name, array in zip(self._names, results, strict=True)}
+
+    def tensors(self, results: list[Array]) -> dict[str, Tensor]:
+        return dict(zip(self._names, map(from_array, results), strict=True))
 
 
 class TensorMap(MutableMapping[str, Tensor]):
