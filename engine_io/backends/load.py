@@ -60,7 +60,7 @@ def load_engine(
         raise ArgumentError(
             f'{listed(build_options)}: other options are for building an ONNX model with backend="tensorrt"'
         )
-    plugins = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+    plugins = [plugins] if isinstance(plugins, str | os.PathLike) else plugins or ()
     opened: Backend
     if chosen == "tensorrt":
         from engine_io.backends.tensorrt.backend import TensorRTBackend

@@ -11,10 +11,12 @@ from engine_io.errors import LimitError, LoadError
 from engine_io.limits import MAX_NESTING
 
 Dims = tuple[int | str | None, ...]
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "com.microsoft.Sampling")
 
 
 class Node(NamedTuple):
     op: str
+    """With its domain, unless that is ONNX's own."""
     inputs: list[str]
     outputs: list[str]
 
@@ -26,8 +28,8 @@ class Graph:
     outputs: dict[str, Dims | None] = field(default_factory=dict)
     initializers: set[str] = field(default_factory=set)
     nodes: list[Node] = field(default_factory=list)
-    ops: set[str] = field(default_factory=set)
-    """Every operator, those in subgraphs and functions too."""
+    random: bool = False
+    """Whether any operator, in a subgraph or a function too, may draw random numbers."""
     readers: Counter[str] = field(default_factory=Counter)
     """How often each value's data is read, in subgraphs too. Asking for its shape does not count."""
     external: set[str] = field(default_factory=set)
@@ -67,7 +69,7 @@ def _read_graph(message: memoryview, graph: Graph, depth: int) -> None:
 
 
 def _read_node(message: memoryview, graph: Graph, depth: int) -> None:
-    names: dict[int, list[str]] = {1: [], 2: [], 4: []}
+    names: dict[int, list[str]] = {1: [], 2: [], 4: [], 7: []}
     for number, value in _fields(message):
         if number in names:
             names[number].append(str(value, "utf-8"))
@@ -77,8 +79,8 @@ def _read_node(message: memoryview, graph: Graph, depth: int) -> None:
                     _read_tensor(held, graph)
                 elif kind in (6, 11):
                     _read_graph(held, graph, depth + 1)
-    node = Node("".join(names[4]), names[1], names[2])
-    graph.ops.add(node.op)
+    node = Node(".".join(names[7] + names[4]).removeprefix("ai.onnx.").lstrip("."), names[1], names[2])
+    graph.random |= node.op.startswith(_RANDOM) or (node.op == "Dropout" and len(node.inputs) > 2)  # a training mode
     if node.op not in ("Shape", "Size"):
         graph.readers.update(node.inputs)
     if not depth:

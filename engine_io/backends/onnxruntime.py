@@ -24,11 +24,8 @@ from engine_io.types.sizes import Shape
 from engine_io.types.spec import TensorSpec
 
 _FATAL = 4  # errors reach the caller as exceptions, so the runtime need not print them too
-_RANDOM = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 _IN_PLACE = {
-    "GroupQueryAttention": [(3, 1), (4, 2)],
+    "com.microsoft.GroupQueryAttention": [(3, 1), (4, 2)],
     "TensorScatter": [(0, 0)],
     "ScatterND": [(0, 0)],
     "ScatterElements": [(0, 0)],
@@ -62,7 +59,7 @@ class OnnxRuntimeBackend:
         except Exception as error:  # the runtime's own errors have no common parent
             raise LoadError(f"cannot load {source.label}: {_text(error)}") from None
         self.details: dict[str, object] = {"version": ort.__version__, "provider": "CPU", "threads": threads or "auto"}
-        self.repeatable = _RANDOM.isdisjoint(graph.ops)
+        self.repeatable = not graph.random
         self._in_place = _in_place_pairs(graph)
         self.native, self.options = session._sess, ort.RunOptions()
         if platform.libc_ver()[0] == "glibc":  # loading leaves freed copies of the weights in its heap
@@ -111,7 +108,9 @@ class _Call:
         self._binding = native.SessionIOBinding(backend.native)
         self._inputs: dict[str, int] = {}
         self._outputs: dict[str, int] = {}
-        for name in wanted:
+        # An output that is a fed input is in place already. Asked for it, the runtime would write the default over it.
+        self._computed = dict.fromkeys(name for name in wanted if name not in shapes)
+        for name in self._computed:
             self._binding.bind_output(name, self._cpu)
 
     def bind_input(self, name: str, ptr: int) -> None:
@@ -122,20 +121,21 @@ class _Call:
             self._inputs[name] = ptr
 
     def bind_output(self, name: str, ptr: int, shape: Shape) -> None:
-        if self._outputs.get(name) != ptr:
+        if self._outputs.get(name) != ptr and name in self._computed:
             self._binding.bind_output(name, self._cpu, self._backend.outputs[name].dtype.onnx, shape, ptr)
             self._outputs[name] = ptr
 
     def execute(self) -> None:
         backend = self._backend
         try:
-            backend.native.run_with_iobinding(self._binding, backend.options)
+            if self._computed:
+                backend.native.run_with_iobinding(self._binding, backend.options)
         except Exception as error:
             raise backend.failure(error) from None
 
     def collect(self) -> dict[str, Tensor]:
         found, values = {}, self._binding.get_outputs()
-        for at, name in enumerate(self.shapes):
+        for at, name in enumerate(self._computed):
             if name not in self._outputs:
                 value = values[at]
                 found[name] = Tensor(

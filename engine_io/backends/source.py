@@ -21,7 +21,7 @@ class Source:
     @staticmethod
     def of(model: ModelLike) -> Source:
         if isinstance(model, str | os.PathLike):
-            path = Path(model).expanduser()
+            path = Path(os.path.expanduser(model))
             try:
                 with path.open("rb") as file:
                     mappable = os.fstat(file.fileno()).st_size > 0

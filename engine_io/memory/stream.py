@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from numbers import Integral
 from typing import Any, ClassVar
 
 from engine_io.errors import ArgumentError, DeviceError, EngineIOError, LocationError, quoted
@@ -86,7 +87,8 @@ class Stream(_Resource):
             handle = stream.__cuda_stream__()[1]
         else:
             handle = LEGACY if stream is None else getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-        if isinstance(handle, bool | float | str) or not hasattr(handle, "__int__") or int(handle) < 0:
+        is_number = hasattr(handle, "__int__") and not isinstance(handle, bool | float)
+        if not is_number or (hasattr(stream, "shape") and not isinstance(stream, Integral)) or int(handle) < 0:
             raise ArgumentError(f"stream= takes a CUDA stream or its handle, got {quoted(stream)}")
         return Stream(device, int(handle), stream)
 

@@ -88,6 +88,8 @@ def python_values(values: Any, dtype: DType | None = None, cast: bool = False) -
             array = exact if whole else array
     except ValueError:
         raise ShapeError("the nested lists differ in length, or are nested too deep; pad them to one shape") from None
+    except (RuntimeError, TypeError) as error:
+        raise DTypeError(f"a list must hold numbers; stack its arrays into one first: {error}") from None
     if array.dtype == object and array.size and all(isinstance(value, int | float) for value in array.flat):
         array = _from_huge(array, dtype)
     if array.dtype not in DTYPES:

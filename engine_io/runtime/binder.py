@@ -41,7 +41,7 @@ class Binder:
     ) -> Job:
         """Read a run's arguments, and find their plan. A feed like an earlier one has passed the checks already."""
         if outputs is not None:
-            outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+            outputs = (outputs,) if isinstance(outputs, str) or not isinstance(outputs, Iterable) else tuple(outputs)
         parts: list[Any] = [outputs, location, cast]
         values = gather(self.backend, feed, parts)
         if self.planner.by_value:

@@ -59,14 +59,24 @@ class Binding:
         self._wanted, self._location = plan.wanted, plan.location
         self._inputs, self._copied = self._own_inputs(feed, plan, values)
         self._outputs: dict[str, Tensor] = {}
-        self.inputs: TensorMap = BoundMap(self._inputs)
-        self.outputs: TensorMap = BoundMap(self._outputs)
+        self._maps = BoundMap(self._inputs), BoundMap(self._outputs)
         self._lane = binder.lanes.for_binding()
         self._retire: Any = None
         self._guessed: list[str] = []
         self._build({})
-        if own := self._own_outputs():
-            self._build(own)
+        own = self._own_outputs()
+        if bound := {name: tensor for name, tensor in own.items() if self._can_bind(name, tensor)}:
+            self._guessed = [name for name in bound if self._frame.outlets[name].place is Place.BACKEND]
+            self._build(bound)
+        self._outputs |= own
+
+    @property
+    def inputs(self) -> TensorMap:
+        return self._maps[0]
+
+    @property
+    def outputs(self) -> TensorMap:
+        return self._maps[1]
 
     def _own_inputs(
         self, feed: Mapping[str, Any], plan: Plan, values: dict[str, Value]
@@ -100,10 +110,14 @@ class Binding:
                 own[name] = uninitialised(outlet.shape, outlet.spec.dtype, self._location, backend.device or 0)
         if unknown and backend.repeatable and not self._frame.plan.state:
             with suppress(EngineError):  # the feed may be a placeholder, which the caller has yet to fill
-                trial = self._plain_run(unknown, None)
-                self._guessed = [name for name in unknown if as_declared(backend.outputs[name], trial[name].shape)]
-                own |= {name: trial[name] for name in self._guessed}
+                own |= self._plain_run(unknown, None)
         return own
+
+    def _can_bind(self, name: str, tensor: Tensor) -> bool:
+        """A shape from a trial is only a guess, so it is bound only where the backend would refuse a wrong one."""
+        outlet = self._frame.outlets[name]
+        in_place = tensor.size > 0 and not obstacle(tensor, None) and as_declared(outlet.spec, tensor.shape)
+        return in_place or outlet.place is not Place.BACKEND
 
     def _plain_run(self, outputs: Iterable[str], out: dict[str, Tensor] | None) -> TensorMap:
         return self._binder.execute(*self._binder.prepare(self._inputs, outputs, out, self._location, None, False))
@@ -121,8 +135,7 @@ class Binding:
             copy(frame.staged[name], values[name])
             self._inputs[name] = frame.staged[name]
             values[name] = frame.staged[name].numpy()
-        with self._lane.current:
-            produced = self._lane.alone(frame.pin, values, targets, resident)
+        produced = self._lane.alone(self._lane.pin, frame, values, targets, resident)
         self._frame, self._values, self._targets = frame, values, targets
         self._outputs.clear()
         pending = []
@@ -143,7 +156,7 @@ class Binding:
             if not (self._binder.backend.repeatable and self._frame.plan.presumes):
                 raise
             self._guess_again()
-        return self.outputs
+        return self._maps[1]
 
     def _execute(self, stream: Any) -> None:
         frame, values = self._frame, self._values

@@ -98,6 +98,7 @@ def check_shape(role: str, spec: TensorSpec, given: Given, layout: Layout) -> Sh
     else:
         axis = next(axis for axis, fixed in enumerate(declared) if 0 <= fixed != shape[axis])
         problem = f"axis {axis} is fixed at {declared[axis]}"
+    problem += "; if the model misstates that, leave it out of out=" if role == "output" else ""
     raise ShapeError(f"{role} {quoted(spec.name)}: expected {spec}, got {given.dtype} {shape}; {problem}")
 
 

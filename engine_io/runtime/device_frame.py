@@ -30,6 +30,7 @@ class DeviceFrame(Frame):
         assert lane.stream
         self._lane, self._stream, self._private = lane, lane.stream, private
         on_gpu = all(outlet.destination in (GPU, None) for outlet in self.outlets.values())
+        on_gpu &= all(target.device == self._device for target in plan.targets.values())
         # A private slab is the caller's too, who may rewrite its inputs as soon as the run returns.
         self._may_return_early = on_gpu and not (self._collects or (private and self._layout.upload))
         self._graph: Graph | None = None

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from engine_io.errors import ArgumentError, listed, quoted
 from engine_io.memory.stream import Event, Stream
@@ -15,8 +15,8 @@ from engine_io.runtime.binder import Binder, Job
 from engine_io.runtime.binding import Binding
 from engine_io.runtime.checks import Given, check_names
 from engine_io.runtime.explain import Treatment, explain
-from engine_io.runtime.lane import as_finalizer, closed_error
-from engine_io.runtime.pending import Pending
+from engine_io.runtime.lane import as_finalizer
+from engine_io.runtime.pending import Pending, Workers
 from engine_io.tensor.map import TensorMap
 from engine_io.types.location import CPU, GPU, Location
 from engine_io.types.spec import TensorSpec
@@ -42,7 +42,7 @@ class Engine:
         self.device: int = backend.device or 0
         contexts = contexts or (_CONTEXTS_ON_A_GPU if self.location is GPU else _CONTEXTS_ON_THE_HOST)
         self._binder = Binder(backend, contexts, graphs, check_dims)
-        self._workers = ThreadPoolExecutor(contexts, "engine_io")
+        self._workers = Workers(contexts)
         self._release = weakref.finalize(self, as_finalizer, backend, self._binder.close)
 
     def run(
@@ -76,10 +76,7 @@ class Engine:
         the run is done."""
         key, plan, values, targets, _ = self._binder.prepare(feed, outputs, out, location, stream, cast)
         ready = None if stream is None else Event(self.device).record(Stream.of(stream, self.device))
-        try:
-            return Pending(self._workers.submit(self._run_when, ready, (key, plan, values, targets, None)))
-        except RuntimeError:
-            raise closed_error() from None
+        return self._workers.submit(partial(self._run_when, ready, (key, plan, values, targets, None)))
 
     def _run_when(self, ready: Event | None, job: Job) -> TensorMap:
         if ready:
@@ -125,7 +122,7 @@ class Engine:
 
     def close(self) -> None:
         """Finish the runs under way, and free the engine. Results stay valid. Closing again does nothing."""
-        self._workers.shutdown()
+        self._workers.close()
         self._binder.close()
         self._release.detach()
 
@@ -134,6 +131,9 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("an Engine cannot be pickled or copied; load the model again in each process")
 
     def __rich__(self) -> Any:
         from engine_io.debug.show import renderable

@@ -101,9 +101,9 @@ def gather_shape_values(
     """Bring to the host the inputs that a GPU engine reads there. Their values decide shapes, so they join `key`."""
     for name in names:
         if (value := values.get(name)) is not None:
+            if stream is not None:
+                wait_for(stream, backend.device, values)
             if isinstance(value, Tensor):
-                if stream is not None:
-                    wait_for(stream, backend.device, values)
                 value = values_of(to(value, CPU))
             values[name] = value = value.copy()
             key.append(value.tobytes())

@@ -32,6 +32,8 @@ class Frame:
     """A backend's call, with its small tensors bound for good in a slab: the lane's, or if `private` its own. The
     others are bound on each run. It is used by whoever has its lane."""
 
+    _may_return_early = False
+
     def __init__(self, lane: Lane, plan: Plan, call: Call, private: bool) -> None:
         self.plan, self._call, self._device = plan, call, lane.backend.device
         self.outlets = outlets = place_outputs(lane.backend, plan, call.shapes)
@@ -119,6 +121,7 @@ class Frame:
         for name, target in self.plan.targets.items() if self._collects else ():
             if self.outlets[name].place is Place.BACKEND and produced[name].logical_shape != target.shape:
                 raise wrong_target(self.outlets[name].spec, produced[name].logical_shape, target.shape)
+        stream = stream if self._may_return_early else None
         return {n: self.outlets[n].deliver(produced[n], targets.get(n), self._device, stream) for n in names}
 
     def close(self) -> None:

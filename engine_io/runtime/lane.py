@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -16,9 +17,10 @@ from engine_io.memory.stream import Event, Stream
 from engine_io.runtime.backend import Backend
 from engine_io.runtime.device_frame import DeviceFrame
 from engine_io.runtime.feed import Value
-from engine_io.runtime.frame import Frame
+from engine_io.runtime.frame import Frame, Produced
 from engine_io.runtime.plan import Plan
 from engine_io.runtime.slab import Slab
+from engine_io.tensor.capsule import immortalise
 from engine_io.tensor.map import TensorMap
 from engine_io.tensor.tensor import Tensor
 
@@ -55,7 +57,7 @@ class Lane:
         self.backend, self.current = backend, _current(backend)
         self._lock = threading.RLock()  # which, unlike a Lock, only its holder can release
         self.busy = False
-        self.closed = False
+        self.closed, self._pid = False, os.getpid()
         self.stream = None if backend.device is None else Stream(backend.device)
         with self.current:
             self._session = backend.open(self.stream)
@@ -67,6 +69,11 @@ class Lane:
         self._private: set[Frame] = set()
         self._retired: deque[Frame] = deque()
         self._slab: Slab | None = None
+
+    @property
+    def inherited(self) -> bool:
+        """Whether it is on a GPU and this is a forked child, where even destroying what it holds would crash."""
+        return self.backend.device is not None and os.getpid() != self._pid
 
     def alone(self, work: Callable[..., _T], *args: Any) -> _T:
         """`work(*args)`, with no other thread on the lane."""
@@ -104,6 +111,12 @@ class Lane:
             self.frames[plan] = frame
         return frame
 
+    def pin(self, frame: Frame, values: dict[str, Value], targets: dict[str, Tensor], resident: set[str]) -> Produced:
+        if self.closed:
+            raise closed_error()
+        with self.current:
+            return frame.pin(values, targets, resident)
+
     def slab(self, size: int) -> Slab:
         """The shared slab. Growing it moves it, which ends the frames that were bound to it."""
         if self._slab is None or self._slab.size < size:
@@ -124,8 +137,9 @@ class Lane:
 
     def retire(self, frame: Frame) -> None:
         """End a private frame, now or when the lane is next free. Finalizers call this, so it waits for no lock."""
-        self._retired.append(frame)
-        as_finalizer(self.backend, self._reap_if_free)
+        if not self.inherited:
+            self._retired.append(frame)
+            as_finalizer(self.backend, self._reap_if_free)
 
     def _reap_if_free(self) -> None:
         if not self.busy and self._lock.acquire(blocking=False):
@@ -214,6 +228,9 @@ class Lanes:
         """Wait for the runs in progress, and free everything, in the order that CUDA and TensorRT require."""
         with self._lock:
             self._closed = True
+        if self.first.inherited:
+            immortalise([self, *self._every])
+            return
         for lane in list(self._every):
             lane.alone(lane.close)
         with self._lock, _current(self._backend):

@@ -1,9 +1,11 @@
-"""A run that was submitted and may not have finished."""
+"""Runs that were submitted and may not have finished."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from concurrent.futures import Future
+import os
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from engine_io.tensor.map import TensorMap
@@ -26,3 +28,30 @@ class Pending:
         import asyncio
 
         return asyncio.shield(asyncio.wrap_future(self.future)).__await__()  # one waiter's cancel must not end others'
+
+
+class Workers:
+    """The threads that carry out an engine's submitted runs."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process, since a forked child inherits no thread
+        self._mine = threading.local()
+
+    def submit(self, run: Callable[[], TensorMap]) -> Pending:
+        pid = os.getpid()
+        pool = self._pools.get(pid) or self._pools.setdefault(pid, self._new_pool())
+        try:
+            return Pending(pool.submit(run))
+        except RuntimeError:  # the engine has closed, which the run will say; or Python, near exit, starts no thread
+            done: Future[TensorMap] = Future()
+            done.set_result(run())
+            return Pending(done)
+
+    def _new_pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self._count, "engine_io", setattr, (self._mine, "is_worker", True))
+
+    def close(self) -> None:
+        """Wait for the runs that were submitted, unless this is one of their callbacks."""
+        if pool := self._pools.get(os.getpid()):
+            pool.shutdown(wait=not hasattr(self._mine, "is_worker"))

@@ -9,7 +9,7 @@ from engine_io.errors import EngineIOError, naming
 from engine_io.memory.address import Array
 from engine_io.runtime.feed import Value, wait_for
 from engine_io.runtime.inputs import Route, Step
-from engine_io.runtime.results import NamedArrays
+from engine_io.tensor.map import NamedArrays
 from engine_io.types.location import Location
 from engine_io.types.sizes import Shape
 
@@ -21,6 +21,7 @@ class Target(NamedTuple):
 
     shape: Shape
     location: Location
+    device: int
     detour: str
     """Why the engine cannot write it where it is; "" if it can."""
 
@@ -45,7 +46,7 @@ class Plan:
     direct: NamedArrays | None
     """If the runtime's own call on arrays serves, with nothing bound, what reads its results."""
     waits_for_stream: bool
-    """Whether the host reads memory that the caller's stream may be writing."""
+    """Whether the host reads memory that the caller's stream may be writing. Any array may be pinned."""
     guesses: dict[str, Shape] = field(default_factory=dict)
     """Output shapes, seen in an earlier run, that the backend does not compute."""
     runs_to_guess: int = 0

@@ -15,11 +15,11 @@ from engine_io.runtime.checks import Given
 from engine_io.runtime.feed import Value
 from engine_io.runtime.inputs import obstacle, recast, require_in_place, route
 from engine_io.runtime.plan import RUNS_BEFORE_A_GUESS, Plan, Target
-from engine_io.runtime.results import NamedArrays
 from engine_io.runtime.state import Sharing, shared_memory
+from engine_io.tensor.map import NamedArrays
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW
-from engine_io.types.location import CPU, CPU_PINNED, GPU, Location
+from engine_io.types.location import CPU, GPU, Location
 from engine_io.types.sizes import Shape
 
 # Up to here, copying a tensor through a slab at a fixed address costs less than binding it anew.
@@ -88,7 +88,7 @@ class Planner:
             aliases={output: name for output, name in self._aliases.items() if name in values},
             small=self._small if not fixed else 0 if device is None else MAX_BYTES,
             direct=NamedArrays(wanted) if backend.run_arrays and not binds else None,
-            waits_for_stream=device is None or any(each.location is CPU_PINNED for each in given.values()),
+            waits_for_stream=device is None or any(each.location is not GPU for each in given.values()),
             runs_to_guess=RUNS_BEFORE_A_GUESS if backend.repeatable and not (sharing or fixed) else 0,
         )
         self._route(plan, values, given)
@@ -133,7 +133,7 @@ class Planner:
             detour = "the engine writes it over a copy of its input"
         else:
             detour = obstacle(target, self.backend.device) if target.size else "it is empty"
-        return Target(shape, target.location, detour)
+        return Target(shape, target.location, target.device, detour)
 
     def guesses(self, plan: Plan, seen: Mapping[str, Shape]) -> dict[str, Shape]:
         """Of the output shapes that a run gave, those worth binding in advance."""

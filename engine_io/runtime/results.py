@@ -1,25 +1,11 @@
-"""Results that become arrays or Tensors only when they are asked for."""
+"""Small results, which become arrays or Tensors only when they are asked for."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from engine_io.memory.address import Array, address_of
-from engine_io.tensor.adopt import from_array
 from engine_io.tensor.tensor import Tensor
-
-
-class NamedArrays:
-    """Reads the list of arrays that a runtime returns."""
-
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self._names = names
-
-    def arrays(self, results: list[Array]) -> dict[str, Array]:
-        return {name: array.view() for name, array in zip(self._names, results, strict=True)}
-
-    def tensors(self, results: list[Array]) -> dict[str, Tensor]:
-        return dict(zip(self._names, map(from_array, results), strict=True))
 
 
 class SlabCopy:

@@ -34,6 +34,10 @@ def ways(engine, feed):
         ("g (float[n] x) => (float[n] x) {}", [{"x": X}, {"x": np.tile(X, 10000)}, {"x": X[:0]}]),
         ("g (float[n] x) => (float[n] x, float[n] y) { y = Neg(x) }", [{"x": X}]),
         ("g (float[n] x, float[1] w = {5.0}) => (float[n] y) { y = Add(x, w) }", [{"x": X}, {"x": X, "w": X[:1]}]),
+        (
+            "g (float[3] x, float[1] w = {5.0}) => (float[3] y, float[1] w) { y = Add(x, w) }",
+            [{"x": X}, {"x": X, "w": X[:1]}],
+        ),
         ("g (float[n] x) => (float[n] y) { y = Concat<axis=0>(x, x) }", [{"x": X}]),  # a misnamed output
         ("g (float[n] x) => (float[7] y) { y = Neg(x) }", [{"x": X}]),  # a misstated one
         ("g (float[n] x, int64[m] unused) => (double[n] y) { y = Cast<to=11>(x) }", [{"x": X, "unused": np.arange(2)}]),
@@ -66,9 +70,10 @@ def test_four_bit_types_travel_packed(onnx_type, values):
             assert result["f"].numpy().tolist() == eio.cast(result["y"], "int8").numpy().tolist() == values
 
 
-def test_seeded_random_numbers_are_never_drawn_twice():
-    text = """g (float[n] x) => (int64[1,k] y) {
-        r = RandomUniformLike<seed=3.0>(x)  keep = Greater(r, x)  y = NonZero(keep) }"""
+@pytest.mark.parametrize("draw", ["RandomUniformLike<seed=3.0>(x)", "Dropout<seed=3>(x, half, yes)"])
+def test_seeded_random_numbers_are_never_drawn_twice(draw):
+    text = f"""g (float[n] x) => (int64[1,k] y) <float half = {{0.5}}, bool yes = {{1}}> {{
+        r = {draw}  keep = Greater(r, x)  y = NonZero(keep) }}"""
     engine, session = load(text), onnxruntime.InferenceSession(model(text).SerializeToString())
     feed = {"x": np.full(4, 0.5, np.float32)}
     for run in [lambda: engine.run(feed)] * 30 + [engine.bind(feed).run] * 30:
@@ -181,6 +186,32 @@ held = engine.run(feed), engine.bind(feed), engine.submit(feed), eio.as_tensor(n
 print(held[0]["y"].numpy())
 """
     assert run_python(code, tmp_path) == "[[2. 3. 4.]]\n"
+
+
+def test_submit_works_in_a_forked_child_and_after_the_main_thread_has_ended(tmp_path):
+    code = """
+import os, threading, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+engine = eio.load_engine("m.onnx", threads=1)
+def ask():
+    print(engine.submit({"x": [[1, 1, 1]]}).wait(10)["y"][0, 0].item(), flush=True)
+ask()
+if not os.fork():
+    ask()
+    os._exit(0)
+os.wait()
+threading.Thread(target=lambda: (threading.main_thread().join(), ask())).start()
+"""
+    assert run_python(code, tmp_path) == "2.0\n" * 3
+
+
+def test_a_function_named_like_an_in_place_operator_is_not_trusted():
+    text = """<ir_version: 11, opset_import: ["": 21, "my": 1]> g (float[4] x) => (float[4] y) { y = my.ScatterND(x) }
+        <domain: "my", opset_import: ["": 21]> ScatterND (a) => (b) {
+            at = Constant<value_ints=[3, 2, 1, 0]>()  b = Gather(a, at) }"""
+    state = np.arange(4, dtype=np.float32)
+    eio.load_engine(onnx.parser.parse_model(text).SerializeToString()).run({"x": state}, out={"y": state})
+    assert state.tolist() == [3, 2, 1, 0]
 
 
 def test_tensors_need_no_backend_no_cuda_and_no_rich(tmp_path):

@@ -165,11 +165,13 @@ def test_a_run_holds_on_to_nothing_of_the_callers(load):
         assert [owner() for owner in owners] == [None, None]
 
 
-def test_a_binding_follows_a_shape_that_depends_on_values(load):
-    binding = load(NONZERO).bind({"x": [0, 5, 7]})
+@pytest.mark.parametrize("location", ["cpu", "gpu"])
+@pytest.mark.parametrize("first", [[0, 5, 7], [0, 0, 0]])
+def test_a_binding_follows_a_shape_that_depends_on_values(load, first, location):
+    binding = load(NONZERO).bind({"x": first}, location=location)
     for x in [[0, 5, 7], [3, 0, 7], [0, 0, 0], [1, 1, 1], [0, 5, 7]]:
         binding.inputs["x"].numpy()[:] = x
-        assert binding.run()["y"].numpy().tolist() == [np.nonzero(x)[0].tolist()]
+        assert host(binding.run()["y"]).tolist() == [np.nonzero(x)[0].tolist()]
 
 
 def test_bindings_and_runs_do_not_disturb_each_other(load):
@@ -193,11 +195,12 @@ def test_a_run_waits_for_the_stream_that_fills_its_input(load, location):
         assert_array_equal(host(result["y"]), rows(2, at // 2) + 1)
 
 
-def test_a_pinned_input_is_read_after_the_stream_has_filled_it(load):
+@pytest.mark.parametrize("form", [eio.as_tensor, np.asarray])
+def test_a_pinned_input_is_read_after_the_stream_has_filled_it(load, form):
     engine, stream = load(INCREMENT), eio.Stream()
     x, source = eio.full((2, 3), -1, "fp32", "cpu_pinned"), eio.to(rows(2), "gpu")
     stream.download(x.ptr, source.ptr, x.nbytes)
-    assert_array_equal(engine.run({"x": x}, stream=stream)["y"].numpy(), rows(2) + 1)
+    assert_array_equal(engine.run({"x": form(x)}, stream=stream)["y"].numpy(), rows(2) + 1)
 
 
 def test_a_bound_output_is_not_rewritten_while_an_upload_reads_it(load):
@@ -208,3 +211,18 @@ def test_a_bound_output_is_not_rewritten_while_an_upload_reads_it(load):
         uploads.append(eio.to(binding.run()["y"], "gpu", stream=stream))
     for start, y in enumerate(uploads):
         assert_array_equal(host(y), rows(2, start) + 1)
+
+
+def test_a_target_on_another_gpu_is_reached_from_the_callers_stream(load, sim):
+    y = eio.empty((2, 3), "fp32", "gpu", device=1)
+    load(INCREMENT).run({"x": eio.to(rows(2), "gpu")}, out={"y": y}, stream=eio.Stream())
+    assert_array_equal(host(y), rows(2) + 1)
+
+
+def test_a_tensor_is_never_taken_for_a_stream_or_a_new_feed(load):
+    binding = load(INCREMENT).bind({"x": rows(2)})
+    for slip in (rows(2), eio.as_tensor(rows(2))):
+        with pytest.raises(eio.ArgumentError, match="stream"):
+            binding.run(slip)
+    with pytest.raises(AttributeError):
+        binding.inputs = {"x": rows(2)}
