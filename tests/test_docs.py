@@ -40,7 +40,7 @@ def test_the_links_lead_to_files(page):
 
 
 def test_every_public_name_exists_and_is_in_the_reference():
-    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
+    reference = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("api.md", "limits.md"))
     assert [name for name in eio.__all__ if not (getattr(eio, name) and re.search(rf"`{name}\b", reference))] == []
 
 

@@ -1,0 +1,71 @@
+"""Ten times the work, against the work once: the ratio should be near 10, and the goal is 12. Memory is the peak that
+`tracemalloc` sees. The last rows time a new process, from its start to its exit."""
+
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import engine_io as eio
+from benchmarks.models import relus
+from benchmarks.timing import Row, versus
+
+
+def arrays(count, rows=2):
+    return {f"x{i}": np.ones((rows, 16), np.float32) for i in range(count)}
+
+
+def running(count, rows):
+    engine, feed = eio.load_engine(relus(count), threads=1), arrays(count, rows)
+    return lambda: engine.run(feed).numpy()
+
+
+def saving(folder, count, rows):
+    path, tensors = Path(folder, f"{count}x{rows}.safetensors"), arrays(count, rows)
+    return lambda: (eio.save_tensors(path, tensors), eio.load_tensors(path))
+
+
+def submitting(count):
+    engine, feed = eio.load_engine(relus(1), threads=1), arrays(1)
+    return lambda: [pending.wait() for pending in [engine.submit(feed) for _ in range(count)]]
+
+
+def on(function, *arguments):
+    return lambda: function(*arguments)
+
+
+def peak(work):
+    tracemalloc.start()
+    work()
+    _, most = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return most
+
+
+def rows() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        cases = {
+            "a TensorMap of 1,000 tensors": lambda n: on(eio.TensorMap, arrays(1000 * n)),
+            "`run` with 50 inputs": lambda n: running(50 * n, 2),
+            "`run` on 64 MB": lambda n: running(1, 2**20 * n),
+            "100 submitted runs": lambda n: submitting(100 * n),
+            "saving and loading 500 tensors": lambda n: saving(folder, 500 * n, 2),
+            "saving and loading 16 MB": lambda n: saving(folder, 1, 2**18 * n),
+            "`collate` of 100 maps": lambda n: on(eio.collate, [arrays(3)] * 100 * n),
+            "`compare` of 100 tensors": lambda n: on(eio.compare, arrays(100 * n), arrays(100 * n)),
+            "`cast` of 64 MB": lambda n: on(eio.cast, arrays(1, 2**20 * n)["x0"], "bf16"),
+            "a literal of 10,000 values": lambda n: on(eio.parse_tensor, eio.format_tensor(np.arange(10_000 * n))),
+        }
+        for work, make in cases.items():
+            more, once = make(10), make(1)
+            yield versus(f"10 times {work}: time", "once", more, once, 12)
+            yield Row(f"10 times {work}: memory", "once", peak(more), peak(once), 12, "B")
+    numpy = on(subprocess.check_call, [sys.executable, "-c", "import numpy"])
+    for code in ("import engine_io", "from engine_io import Tensor, TensorMap", "from engine_io import load_engine"):
+        yield versus(
+            f"`{code}`", "`import numpy`", on(subprocess.check_call, [sys.executable, "-c", code]), numpy, 1.5, 3
+        )
