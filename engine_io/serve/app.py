@@ -12,7 +12,7 @@ import msgspec
 
 from engine_io.errors import EngineIOError, printable, quoted
 from engine_io.llm import QueueFullError
-from engine_io.serve.exchange import JSON, Events, Receive, Refusal, Reply, Request, Route
+from engine_io.serve.exchange import JSON, Events, Receive, Refusal, Reply, Request, Route, gone
 from engine_io.serve.metrics import Metrics
 from engine_io.serve.models import Model
 from engine_io.serve.options import Options
@@ -42,14 +42,14 @@ class App:
                     route = self._find(scope["method"], path)
                 reply = await route.handler(request)
             except Exception as error:
-                reply = self._failure(error, path)
+                reply = self._failure(error, request, path)
             if isinstance(reply, Reply):
                 body, headers, status = reply
                 headers = [*headers, (b"content-length", b"%d" % len(body))]
                 await send({"type": "http.response.start", "status": status, "headers": headers})
                 await send({"type": "http.response.body", "body": body})
             else:
-                status = await self._stream(reply, send, path)
+                status = await self._stream(reply, send, request, path)
         finally:
             request.close()
             self._metrics.observe(route.label if route else "unknown", status, perf_counter() - start)
@@ -71,7 +71,7 @@ class App:
             raise Refusal(405, f"{quoted(path)} takes {route.method}, got {method}", headers=allow)
         return route
 
-    async def _stream(self, events: Events, send: Send, path: str) -> int:
+    async def _stream(self, events: Events, send: Send, request: Request, path: str) -> int:
         """Send `events`, and return the status that they would have had as one reply."""
         await send({"type": "http.response.start", "status": 200, "headers": _EVENTS})
         last, status = events.end, 200
@@ -80,13 +80,13 @@ class App:
                 event = b"data: %b\n\n" % msgspec.json.encode(document)
                 await send({"type": "http.response.body", "body": event, "more_body": True})
         except Exception as error:
-            last, _, status = self._failure(error, path)
+            last, _, status = self._failure(error, request, path)
         await send({"type": "http.response.body", "body": last and b"data: %b\n\n" % last})
         return status
 
-    def _failure(self, error: Exception, path: str) -> Reply:
+    def _failure(self, error: Exception, request: Request, path: str) -> Reply:
         """The reply for `error`, in the shape of the protocol that `path` belongs to."""
-        refusal = error if isinstance(error, Refusal) else self._refusal(error)
+        refusal = gone() if request.abandoned else self._refusal(error)
         details: Any = "\n".join(map(printable, str(refusal).split("\n")))
         if path.startswith("/v1/"):
             kind = _KINDS.get(refusal.status, "invalid_request_error")
@@ -95,6 +95,8 @@ class App:
         return Reply(msgspec.json.encode({"error": details}), [*JSON, *refusal.headers, *retry], refusal.status)
 
     def _refusal(self, error: Exception) -> Refusal:
+        if isinstance(error, Refusal):
+            return error
         if isinstance(error, QueueFullError):
             return Refusal(429, str(error), "queue_full")
         if not isinstance(error, EngineIOError):

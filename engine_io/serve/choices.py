@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from engine_io.errors import EngineError
 from engine_io.llm import Chunk, Logprob
-from engine_io.serve.exchange import gone
 
 if TYPE_CHECKING:
     from engine_io.llm.tokenizer import Tokenizer
@@ -25,7 +25,7 @@ class Choice(ABC):
 
     def spell(self, chunk: Chunk) -> dict[str, Any]:
         if chunk.finish == "cancelled":
-            raise gone()
+            raise EngineError("the generation was cancelled")
         content, logprobs = self._content(chunk.text), self._logprobs(chunk.logprobs) if chunk.logprobs else None
         self.tokens += len(chunk.tokens)
         return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": _REASONS[chunk.finish]}

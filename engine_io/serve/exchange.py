@@ -102,6 +102,11 @@ class Request:
         self._watcher = self._watcher or asyncio.ensure_future(self._receive())
         self._watcher.add_done_callback(lambda _: cancel())
 
+    @property
+    def abandoned(self) -> bool:
+        """Whether the client is known to have left."""
+        return bool(self._watcher and self._watcher.done())
+
     def close(self) -> None:
         if self._watcher:
             self._watcher.cancel()
@@ -141,7 +146,7 @@ class Request:
 
 def gone() -> Refusal:
     """What ends a request whose client has left. Only the metrics see it, under the status that nginx uses."""
-    return Refusal(499, "the request was cancelled")
+    return Refusal(499, "the client left")
 
 
 def compress(reply: Reply, coding: bytes) -> Reply:

@@ -6,9 +6,9 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from engine_io.errors import quoted
+from engine_io.errors import EngineError, quoted
 from engine_io.llm import LLM, Chunk, ParameterError
-from engine_io.serve.exchange import Events, Reply, Request, Route, gone, json_reply
+from engine_io.serve.exchange import Events, Reply, Request, Route, json_reply
 from engine_io.serve.inference import model_routes
 from engine_io.serve.prompts import read_sampling
 
@@ -18,7 +18,7 @@ _REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
 def generate_routes(name: str, llm: LLM) -> dict[str, Route]:
     def document(chunk: Chunk) -> dict[str, Any]:
         if chunk.finish == "cancelled":
-            raise gone()
+            raise EngineError("the generation was cancelled")
         details = {"details": {"finish_reason": _REASONS[chunk.finish]}} if chunk.finish else {}
         return {"model_name": name, "model_version": "1", "text_output": chunk.text} | details
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import uvicorn
 
 from engine_io.errors import ArgumentError, FileError, quoted
+from engine_io.integrations.heap import keep_freed_blocks
 from engine_io.llm import LLM
 from engine_io.serve.app import App
 from engine_io.serve.connection import Connection
@@ -62,8 +63,7 @@ class Server:
         listener = _listen(options.host, options.port)
         host, self.port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
-        # Once a block this large has been freed, glibc keeps smaller ones rather than mapping new pages for each body.
-        bytes(31 * 2**20)
+        keep_freed_blocks()
         self._stopped = relay.start(self._uvicorn.serve([listener]))
 
     def wait(self, announce: Callable[[], None] = lambda: None) -> None:

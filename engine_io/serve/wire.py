@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import orjson
 
 from engine_io.errors import DTypeError, FormatError, ShapeError, quoted
 from engine_io.integrations.outgoing import sendable
@@ -100,6 +101,15 @@ def write_tensor(name: str, value: Any, binary: list[Any] | None) -> dict[str, A
         entry["parameters"] = {"binary_data_size": flat.nbytes}
         binary.append(flat.view(np.uint8))
     else:
-        finite = np.isfinite(flat).all()  # msgspec would write null for the others
-        entry["data"] = flat.tolist() if finite else msgspec.Raw(json.dumps(flat.tolist()))
+        entry["data"] = msgspec.Raw(_spell(flat))
     return entry
+
+
+def _spell(flat: Array) -> bytes | str:
+    """Values as a JSON list. Floats are written as doubles, which is how clients read them."""
+    if DType.of(flat.dtype).kind == "float":
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            flat = flat.astype(np.float64)
+        if not np.isfinite(flat).all():  # orjson would write null
+            return json.dumps(flat.tolist())
+    return orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY)

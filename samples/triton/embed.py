@@ -13,7 +13,9 @@ import tritonclient.http as triton
 from tokenizers import Tokenizer
 
 tokenizer_file, *sentences = sys.argv[1:]
-tokenizer = Tokenizer.from_file(tokenizer_file).compile()  # it pads each sentence to one length
+tokenizer = Tokenizer.from_file(tokenizer_file)  # it pads each sentence to one length
+if hasattr(tokenizer, "compile"):  # from version 1 on
+    tokenizer = tokenizer.compile()
 encodings = [tokenizer.encode(sentence) for sentence in sentences]
 inputs = []
 for name, field in ("input_ids", "ids"), ("attention_mask", "attention_mask"), ("token_type_ids", "type_ids"):

@@ -14,7 +14,9 @@ import tritonclient.grpc as triton
 from tokenizers import Tokenizer
 from tritonclient.utils import np_to_triton_dtype
 
-tokenizer = Tokenizer.from_file(sys.argv[1]).compile()
+tokenizer = Tokenizer.from_file(sys.argv[1])
+if hasattr(tokenizer, "compile"):  # from version 1 on
+    tokenizer = tokenizer.compile()
 request = {
     "input_ids": np.int32([tokenizer.encode(sys.argv[2]).ids]),
     "request_output_len": np.int32([[24]]),

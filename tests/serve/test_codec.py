@@ -88,6 +88,12 @@ def test_nan_and_infinity_are_not_lost_in_json(name):
     np.testing.assert_array_equal(json.loads(body)["outputs"][0]["data"], [np.nan, -np.inf, 1])
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_signalling_nan_is_written_quietly():
+    asked = decode_request(*request(b"\xbf\xff", datatype="BF16", shape=[1], parameters=sized(2)))
+    assert b'"data":[NaN]' in encode_response("m", asked.tensors, asked)[0]
+
+
 @pytest.mark.parametrize("binary", [True, False])
 def test_our_bytes_travel_as_uint8(binary):
     x = decode_request(*encode_request({"x": np.array([b"a", b"\0"])}, binary=binary)).tensors["x"]
@@ -123,7 +129,8 @@ BAD = [
     (request(shape=[2, 2], data=[[1], [2, 3, 4]]), "differ in length"),
     (request(shape=[2, 1], data=[[1], 2]), "does not follow its shape"),
     (request(data=[1, [2]]), "expected numbers"),
-    (request(data=[1, "2"]), 'expected numbers in its data, got "2"'),
+    (request(shape=[1, 2], data=[[1, "2"]]), 'expected numbers in its data, got "2"'),
+    (request(shape=[10**5], data=[1] * (10**5 - 1) + ["a" * 10**5]), "expected numbers"),
     (request(data=[1, None]), "expected numbers"),
     (request(data=[1, 1e39]), "FP32 cannot hold"),
     (request(data=[1, 10**400]), "cannot hold"),

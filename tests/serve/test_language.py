@@ -145,6 +145,7 @@ def test_a_client_that_leaves_frees_its_slot_within_a_step(load, serve, stepper,
     stepper.release()
     until(lambda: llm.stats().cancelled == 1)
     assert llm.stats().running == 0 and llm.stats().generated_tokens <= 3
+    until(lambda: client.metric("engine_io_requests_total", status="499") == 1)
 
 
 def test_a_hundred_clients_leave_in_mid_stream(client, llm):

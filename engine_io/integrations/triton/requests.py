@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from engine_io.errors import DTypeError, EngineIOError, naming
+from engine_io.integrations.heap import keep_freed_blocks
 from engine_io.integrations.outgoing import sendable
 from engine_io.llm import QueueFullError
 from engine_io.ops.copy import clone
@@ -22,6 +23,7 @@ def backend() -> Any:
     """The module that exists only inside Triton."""
     import triton_python_backend_utils
 
+    keep_freed_blocks()
     return triton_python_backend_utils
 
 
