@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -91,7 +90,7 @@ class DType(Enum):
             pass
         found = None
         if isinstance(what, np.dtype | type):
-            with suppress(TypeError):  # an abstract type, such as np.floating
+            if what not in _ABSTRACT:
                 found = DTYPES.get(np.dtype(what).newbyteorder("="))
         else:
             found = DTYPES.get(str(what).strip().lower().removeprefix("torch."))
@@ -121,6 +120,9 @@ class DType(Enum):
             return 0, 1 if self is DType.BOOL else 255
         return (0, 2**self.bits - 1) if self.short[0] == "U" else (-(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1)
 
+
+_ABSTRACT = {np.generic, np.number, np.integer, np.signedinteger, np.unsignedinteger, np.inexact, np.floating}
+_ABSTRACT |= {np.complexfloating, np.flexible, np.character}
 
 DTYPES: dict[Any, DType] = {
     key: dtype

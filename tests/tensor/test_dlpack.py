@@ -31,7 +31,7 @@ def test_every_type_crosses_to_and_from_each_library_that_has_it(dtype):
     theirs = torch.from_dlpack(tensor)
     assert (theirs.dtype, theirs.data_ptr()) == (getattr(torch, dtype.numpy.name), tensor.ptr)
     others = [theirs, np.from_dlpack(tensor)] if dtype.in_numpy else [theirs]
-    with jax.enable_x64():
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
         others.append(jnp.from_dlpack(tensor))
     for other in others:
         assert_same(eio.from_dlpack(Opaque(other)), tensor)

@@ -81,7 +81,7 @@ def _read(archive: ZipFile, member: ZipInfo, mapped: Array | None) -> Tensor:
                 lengths = _LOCAL_HEADER.unpack_from(mapped.data, member.header_offset)
                 return npy.parse(mapped[member.header_offset + _LOCAL_HEADER.size + sum(lengths) :][: member.file_size])
             header = npy.read_header(file.read(npy.MOST_HEADER_BYTES), member.file_size)
-            file.seek(0)
+        with archive.open(member) as file:  # anew, since after a seek ZipFile no longer checks the CRC
             return header.tensor(read_exactly(file, member.file_size))
     except EngineIOError as error:
         raise naming(error, "member", member.filename) from None

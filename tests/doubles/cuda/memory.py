@@ -48,6 +48,8 @@ class Memory:
         """Bytes on each device."""
         self.reuse_addresses = False
         """Whether a freed device address is handed out again at once."""
+        self.since = 0
+        """Memory from before this time takes no room: it is what an earlier test had no way to free."""
         self.live = {}
         self._starts = []
         self._reusable = {}
@@ -57,7 +59,7 @@ class Memory:
         self._base = self._next = np.frombuffer(self._reserved, np.uint8).ctypes.data
 
     def used(self, device):
-        return sum(a.nbytes for a in self.live.values() if a.device == device and not a.pinned)
+        return sum(a.nbytes for a in self.live.values() if a.device == device and not a.pinned and a.born > self.since)
 
     def allocate(self, nbytes, device, pinned, now):
         if nbytes == 0:

@@ -141,7 +141,7 @@ class Simulator:
         self.excused = set()
         self.calls.clear()
         self.violations.clear()
-        self._since = self.tick()
+        self.memory.since = self.tick()
         self._older_handles = set(self.handles)
 
     def fail(self, name=None, nth=1, status=None, times=1):
@@ -177,7 +177,8 @@ class Simulator:
     def leaks(self):
         """What was made since `reset` and still lives. Modules may, and so may what a failed call was to free."""
         with self.lock:
-            memory = [a for a in self.memory.live.values() if a.born > self._since and a.address not in self.excused]
+            since = self.memory.since
+            memory = [a for a in self.memory.live.values() if a.born > since and a.address not in self.excused]
             kept = self._older_handles | self.excused
             handles = [h for key, h in self.handles.items() if key not in kept and not isinstance(h, Module | Function)]
             return memory + handles
