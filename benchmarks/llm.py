@@ -5,10 +5,12 @@ Rivals take turns, and a row shows the turn with the median ratio: of three mixe
 onnxruntime-genai and over HTTP, and of one mix or three streams elsewhere.
 
 onnxruntime-genai and optimum run static batches, which prompts of one length spare any padding; genai's export has its
-head pruned to the last position. llama.cpp is conda-forge's llama-server with 8 slots, over HTTP. Each FP32 peer must
-give our first tokens for most requests. We run `engine-io export`'s default form unless a row says not. Only the
-chat's and the memory's rows reuse prefixes. The engine's time is that of `Binding.run`. Memory is the growth of a new
-process's resident set.
+head pruned to the last position. llama.cpp is conda-forge's llama-server with 8 slots, over HTTP. That build's own
+kernels use no AVX (it reports SSE3 alone), so its rows understate llama.cpp: one compiled for the machine was not
+measured, and with quantised weights it may well win.
+
+Each FP32 peer must give our first tokens for most requests. We run `engine-io export`'s default form unless a row says
+not. The engine's time is that of `Binding.run`. Memory is the growth of a new process's resident set.
 """
 
 from __future__ import annotations
@@ -168,7 +170,6 @@ def against_peers(mixes) -> Iterator[Row]:
             yield compare(MIX, "optimum", ours(llm), optimum, mixes, 1 / 2)
         with llama_server("f32") as llama:
             yield compare(MIX, "llama.cpp", ours(llm), llama, mixes, 1 / 2)
-            yield compare(STREAM, "llama.cpp", ours(llm), llama, streams)
         with llama_server("q8_0") as llama:
             for work, workloads in (MIX, mixes), (STREAM, streams):
                 yield compare(work, "llama.cpp, Q8_0 weights and FP16 cache", ours(llm), llama, workloads, None, False)
