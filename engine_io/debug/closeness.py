@@ -27,7 +27,7 @@ class Tolerance:
     equal_nan: bool
 
     def __post_init__(self) -> None:
-        if not (0 <= self.rtol < math.inf and 0 <= self.atol < math.inf):
+        if not all(hasattr(limit, "__float__") and 0 <= limit < math.inf for limit in (self.rtol, self.atol)):
             raise ArgumentError(f"rtol and atol must be finite and 0 or more, got {self.rtol} and {self.atol}")
 
 

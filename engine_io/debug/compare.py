@@ -16,7 +16,7 @@ from engine_io.debug.families import fold
 from engine_io.debug.rearranged import rearrangement
 from engine_io.debug.sheet import BAD, GOOD, ODD, Cell, Sheet, as_text, counted, number, percent
 from engine_io.errors import ArgumentError, DTypeError, EngineIOError, naming
-from engine_io.ops.values import PYTHON_VALUES, from_values, python_values, readable
+from engine_io.ops.values import PYTHON_VALUES, as_named, from_values, python_values, readable
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW
 
@@ -90,13 +90,15 @@ class Comparison(JupyterMixin):
 def compare(
     a: Any, b: Any, rtol: float = 1e-3, atol: float = 1e-5, *, equal_nan: bool = True, check_dtype: bool = True
 ) -> Comparison:
-    """Hold `a` against the reference `b`: two tensors or arrays, or two mappings of them, which are paired by name.
+    """Hold `a` against the reference `b`: two tensors or arrays, or two mappings or lists of them, paired by name.
 
     Floats pass where |a - b| <= atol + rtol * |b|, and integers only where they are equal. A missing name and another
     shape fail, and so does another dtype unless `check_dtype` is off. Tensors are compared in logical order, whatever
     their layouts and locations. Python numbers take the other side's dtype.
     """
     tolerance = Tolerance(rtol, atol, equal_nan)
+    if None not in (named := (as_named(a), as_named(b))):
+        a, b = named
     if isinstance(a, Mapping) != isinstance(b, Mapping):
         raise ArgumentError("compare takes two tensors or two mappings, and got one of each; pick a tensor by its name")
     if not isinstance(a, Mapping):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -12,7 +11,7 @@ from engine_io.debug.contents import contents_sheet, corners_sheet
 from engine_io.debug.interface import engine_sheets
 from engine_io.errors import BoundsError, EngineIOError, naming
 from engine_io.ops.array import TensorArray
-from engine_io.ops.values import readable
+from engine_io.ops.values import as_named, readable
 from engine_io.runtime.engine import Engine
 from engine_io.tensor.tensor import Tensor
 
@@ -42,12 +41,10 @@ def renderable(obj: Any, title: str = "", *, fold: bool = True) -> RenderableTyp
 def _named(obj: Any) -> dict[str, Tensor]:
     if isinstance(obj, TensorArray):
         obj = {index: _written(obj, index) for index in range(len(obj))}
-    elif isinstance(obj, list | tuple) and any(getattr(each, "shape", ()) for each in obj[:1]):
-        obj = dict(enumerate(obj))  # what a runtime returns: arrays, each of its own shape
-    elif not isinstance(obj, Mapping):
+    if (named := as_named(obj)) is None:
         return {"tensor": readable(obj)}
     tensors = {}
-    for name, value in obj.items():
+    for name, value in named.items():
         try:
             if value is not None:
                 tensors[str(name)] = readable(value)

@@ -37,6 +37,8 @@ def collate(maps: Iterable[Mapping[str, Any]], pad: Any = None) -> TensorMap:
             if type(error) is ShapeError and pads.get(name) is None:
                 error = ShapeError(f"{error}; pad= lengthens ragged axes")
             raise naming(error, "tensor", name) from None
+        if isinstance(first := given[0][name], Tensor) and first.layout and not batch[name].layout:
+            raise ShapeError(f"tensor {quoted(name)}: {first.layout} {first.logical_shape} has no batch axis; add one")
     return TensorMap(batch)
 
 

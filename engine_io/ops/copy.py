@@ -16,7 +16,7 @@ from engine_io.memory.address import array_at
 from engine_io.ops.create import LARGE, empty_together, uninitialised, window
 from engine_io.ops.strided import copy_on_host, move_bytes
 from engine_io.ops.transfer import queued
-from engine_io.ops.values import as_bytes, readable, readable_all
+from engine_io.ops.values import PYTHON_VALUES, as_bytes, as_named, python_values, readable, readable_all
 from engine_io.tensor.adopt import as_tensor
 from engine_io.tensor.map import TensorMap, map_of
 from engine_io.tensor.ordering import settle
@@ -31,8 +31,12 @@ _Move = tuple[Tensor, Tensor, int]
 
 
 def copy(dst: Any, src: Any, stream: Any = None) -> None:
-    """Copy the values of `src` into `dst`, in logical order. They have the same dtype and shape, and may overlap."""
-    dst, src = writable(dst), readable(src)
+    """Copy the values of `src` into `dst`, in logical order. They have the same dtype and shape, and may overlap.
+
+    Python numbers take the type of `dst`.
+    """
+    dst = writable(dst)
+    src = readable(python_values(src, dst.dtype) if type(src) in PYTHON_VALUES else src)
     if dst.dtype is not src.dtype:
         raise DTypeError(f"cannot copy {src.dtype} into {dst.dtype}; convert it first with engine_io.cast")
     if dst.shape != src.shape:
@@ -65,11 +69,11 @@ def to(source: Any, location: Location | str, device: int | None = None, stream:
     """A tensor, or a whole map, in `location`. What is there already is not copied, and a map moves in one copy."""
     location = Location.of(location)
     anywhere = location is not GPU or device is None
-    if not isinstance(source, Mapping):
+    if type(source) is Tensor or (named := as_named(source)) is None:
         source = readable(source)
         there = source.location is location and (anywhere or source.device == device)
         return source if there else clone(source, location, device, stream)
-    tensors = readable_all(source)
+    tensors = readable_all(named)
     moving = {
         name: tensor
         for name, tensor in tensors.items()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cmath
 import re
+from decimal import Decimal
 from math import prod
 from typing import Any
 
@@ -129,18 +130,19 @@ def _values(cursor: Cursor, words: list[_Word], dtype: DType) -> Array:
 
 def _read(words: list[str], dtype: DType) -> Array:
     if dtype.kind not in ("float", "complex"):
-        return python_values([_number(word, int) for word in words], dtype)
+        return python_values([parse_number(word, int) for word in words], dtype)
     kind = float if dtype.kind == "float" else complex
-    values = python_values([1 if word[:2] in ("0x", "0X") else _number(word, kind) for word in words], dtype)
+    values = python_values([1 if word[:2] in ("0x", "0X") else parse_number(word, kind) for word in words], dtype)
     for at, word in enumerate(words):
         if word[:2] in ("0x", "0X"):
-            if not isinstance(pattern := _number(word, int), int) or pattern >> dtype.bits:
+            if not isinstance(pattern := parse_number(word, int), int) or pattern >> dtype.bits:
                 raise DTypeError(f"{dtype} has only {dtype.bits} bits")
             _bits(values)[at] = list(pattern.to_bytes(values.itemsize, "little"))
     return values
 
 
-def _number(word: str, kind: type) -> Any:
+def parse_number(word: str, kind: type) -> Any:
+    """A number or a truth value as Python spells it: of `kind`, unless that cannot hold it."""
     try:
         number = kind(word)
     except ValueError:
@@ -150,6 +152,8 @@ def _number(word: str, kind: type) -> Any:
             raise DTypeError(f"expected a number, got {quoted(word)}") from None
     if not isinstance(number, int) and cmath.isinf(number) and "inf" not in word.lower():
         raise DTypeError(f"no type can hold the value {quoted(word)}")
+    if kind is int and isinstance(number, float) and 2**53 <= abs(number) <= 2**64:  # a float has dropped digits
+        return int(exact) if (exact := Decimal(word)) == int(exact) else number
     return number
 
 

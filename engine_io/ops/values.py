@@ -12,6 +12,7 @@ from engine_io.errors import DTypeError, EngineIOError, ShapeError, TensorNameEr
 from engine_io.memory.address import Array
 from engine_io.ops.create import uninitialised, window
 from engine_io.tensor.adopt import NUMPY_VALUES, as_tensor, from_array, plain, viewable
+from engine_io.tensor.map import TensorMap
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DTYPES, DType
 from engine_io.types.sizes import runs
@@ -28,6 +29,20 @@ def readable(source: Any) -> Tensor:
     if isinstance(source, NUMPY_VALUES):
         return from_values(plain(source))
     return from_values(python_values(source)) if isinstance(source, PYTHON_VALUES) else as_tensor(source)
+
+
+def as_named(source: Any) -> Mapping[Any, Any] | None:
+    """`source` by name, if it is several tensors: a mapping, pairs, or a list of arrays such as a runtime returns.
+
+    Stacking such a list, as NumPy would, changes the types of its arrays.
+    """
+    if isinstance(source, Mapping):
+        return source
+    if type(source) not in (list, tuple) or not source:
+        return None
+    if hasattr(first := source[0], "shape") and any(getattr(each, "shape", ()) for each in source):
+        return {str(position): each for position, each in enumerate(source)}
+    return TensorMap(source) if type(first) is tuple and first and isinstance(first[0], str) else None
 
 
 def readable_all(sources: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -127,7 +142,8 @@ def convert(array: Array, dtype: DType) -> Array:
         raise DTypeError(f"{dtype} has no imaginary part; take the real part of the {source} values first")
     if not source.in_numpy and source is not dtype:  # ml_dtypes cannot cast between all of its own types
         array = array.astype(np.int8 if source.kind == "int" else np.float32)
-    safe = dtype.holds(source) or "bool" in (source.kind, dtype.kind) or not array.size
+    truth = "bool" in (source.kind, dtype.kind) and dtype is not DType.FP8_E8M0  # which has no zero
+    safe = dtype.holds(source) or truth or not array.size
     if not safe and dtype.kind == "int":
         _check_range(array, dtype)
     with np.errstate(all="ignore"):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache, lru_cache
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -186,9 +188,14 @@ def _exposed(source: Any) -> Array:
     try:
         return np.asarray(memoryview(source))
     except (TypeError, ValueError):
+        way_out = "make an array of it with numpy.array(values)"
+        if isinstance(source, Mapping):
+            way_out = "pick one tensor by its name"
+        elif isinstance(source, str | PathLike):
+            way_out = "read a file with engine_io.load_tensors, or a literal with engine_io.parse_tensor"
         raise DTypeError(
             f"cannot adopt {type(source).__name__}: it is not a NumPy array, a DLPack producer, a CUDA array or a "
-            "buffer; make an array of it with numpy.array(values)"
+            f"buffer; {way_out}"
         ) from None
 
 

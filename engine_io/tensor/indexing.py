@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from engine_io.errors import BoundsError, DTypeError, ShapeError, quoted
 from engine_io.types.dtype import DType
 from engine_io.types.layout import Layout
-from engine_io.types.sizes import Shape, check_rank, integers, measure, reach, runs
+from engine_io.types.sizes import Shape, cacheable, check_rank, integers, measure, reach, runs
 
 if TYPE_CHECKING:
     from engine_io.tensor.tensor import Tensor
@@ -102,7 +102,7 @@ def _layout_after(tensor: Tensor, shape: Shape, strides: Shape) -> tuple[Layout,
 @lru_cache(maxsize=4096, typed=True)
 def reshaped(shape: Shape, *extents: Any) -> tuple[Shape, Shape]:
     """`extents`, with one -1 worked out to hold as many elements as `shape`, and their dense strides."""
-    target, size = integers(extents, "a shape"), prod(shape)
+    target, size = cacheable(extents, "a shape"), prod(shape)
     if target.count(-1) == 1 and (known := -prod(target)) > 0:
         target = tuple(size // known if extent == -1 else extent for extent in target)
     if min(target, default=0) < 0 or prod(target) != size:
@@ -114,7 +114,7 @@ def reshaped(shape: Shape, *extents: Any) -> tuple[Shape, Shape]:
 def permuted(shape: Shape, strides: Shape, *axes: Any) -> tuple[Shape, Shape, bool]:
     """The shape and strides that `transpose(*axes)` gives, and whether any axis moves."""
     rank = len(shape)
-    order = [axis + rank if axis < 0 else axis for axis in integers(axes, "axes")] or list(reversed(range(rank)))
+    order = [axis + rank if axis < 0 else axis for axis in cacheable(axes, "axes")] or list(reversed(range(rank)))
     if sorted(order) != list(range(rank)):
         raise ShapeError(f"axes {axes} are not an order of {rank} axes")
     return tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order), order != sorted(order)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from ctypes import c_void_p
 from math import prod
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -291,8 +293,36 @@ class Tensor:
             raise ShapeError(f"only a tensor of one element is one value, got shape {self.shape}")
         return self.numpy().item()
 
+    def tolist(self) -> Any:
+        """The values of a host tensor, as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
     def __bool__(self) -> bool:
         return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        return index(self.numpy())
+
+    def __eq__(self, other: object) -> Any:
+        """Against Python's numbers and lists, NumPy's answer. Another Tensor is equal only if it is this one."""
+        return self.numpy() == other if isinstance(other, _NUMBERS) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return self.numpy() != other if isinstance(other, _NUMBERS) else NotImplemented
+
+    __hash__ = object.__hash__
+
+    def __contains__(self, value: object) -> bool:
+        return value in self.numpy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise DTypeError("a Tensor is a view; write with engine_io.copy(tensor[key], values), or engine_io.fill")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         array = self.numpy()
@@ -328,11 +358,14 @@ class Tensor:
 
 
 _ROOMY = MAX_BYTES >> 5  # from an address below this, fewer elements than this cannot overflow
+_NUMBERS = (int, float, complex, list, tuple)
 _COPY_IT = "make a contiguous copy with engine_io.clone(tensor)"
 
 
 def _address(ptr: Any) -> int:
     """A plain int for a NumPy integer or a `CUdeviceptr`. Some cuda-python versions would copy a NumPy one's bytes."""
+    if isinstance(ptr, c_void_p):
+        return ptr.value or 0
     if isinstance(ptr, bool | float | np.floating) or getattr(ptr, "shape", None) or not hasattr(ptr, "__int__"):
         raise ArgumentError(f"ptr must be an address, got {quoted(ptr)}; adopt an array with engine_io.as_tensor")
     return int(ptr)

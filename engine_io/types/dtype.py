@@ -92,8 +92,13 @@ class DType(Enum):
         if isinstance(what, np.dtype | type):
             if what not in _ABSTRACT:
                 found = DTYPES.get(np.dtype(what).newbyteorder("="))
+        elif (name := str(what).strip()) in _AMBIGUOUS:
+            raise DTypeError(
+                f'dtype "{name}" has 4 bytes in NumPy and 4 bits in a TensorType; '
+                f'write "{_AMBIGUOUS[name]}32" or "{_AMBIGUOUS[name]}4"'
+            )
         else:
-            found = DTYPES.get(str(what).strip().lower().removeprefix("torch."))
+            found = DTYPES.get(name) or DTYPES.get(name.lower().removeprefix("torch."))
         if found is None:
             raise DTypeError(f"unknown dtype {quoted(what)}; use one of: {', '.join(t.name.lower() for t in DType)}")
         return found
@@ -124,10 +129,13 @@ class DType(Enum):
 _ABSTRACT = {np.generic, np.number, np.integer, np.signedinteger, np.unsignedinteger, np.inexact, np.floating}
 _ABSTRACT |= {np.complexfloating, np.flexible, np.character}
 
+_AMBIGUOUS = {"f4": "fp", "i4": "int", "u4": "uint"}
+
 DTYPES: dict[Any, DType] = {
     key: dtype
     for dtype in DType
-    for key in (dtype, dtype.numpy, dtype.name.lower(), dtype.short.lower(), dtype.numpy.name)
+    for key in (dtype, dtype.numpy, dtype.name.lower(), dtype.short, dtype.short.lower(), dtype.numpy.name)
+    if key not in _AMBIGUOUS
 } | {
     "half": DType.FP16,
     "double": DType.FP64,

@@ -22,7 +22,7 @@ class Layout(Enum):
 
     # fmt: off
     #             spatial order    multiple pitch other names
-    NCHW        = None, "first",   1,       0,    "ANY LINEAR NCW NCL NCDHW"
+    NCHW        = None, "first",   1,       0,    "ANY LINEAR CHW NCW NCL NCDHW"
     NWC         = 1,    "last",    1,       0,    "NLC"
     NHWC        = 2,    "last",    1,       0,    "HWC"
     NDHWC       = 3,    "last",    1,       0,    "DHWC"

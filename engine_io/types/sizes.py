@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from numbers import Integral
 from operator import index
 from typing import Any
 
@@ -26,10 +27,18 @@ def _is_sequence(values: Any) -> bool:
     return hasattr(values, "__iter__") and getattr(values, "ndim", 1) > 0
 
 
+def cacheable(values: tuple[Any, ...], what: str) -> Shape:
+    """`integers`, for the arguments of a cached function. A scalar tensor hashes alike whatever value it has by now,
+    so it gets the TypeError of a key that cannot be hashed."""
+    if not all(type(value) is int or isinstance(value, Integral) for value in values):
+        raise TypeError
+    return integers(values, what)
+
+
 @lru_cache(maxsize=4096, typed=True)  # typed, or 24.0 would find the entry for 24
 def measure_extents(*extents: Any) -> tuple[Shape, Shape, int]:
     """`measure`, of extents given one by one."""
-    shape = integers(extents, "a shape")
+    shape = cacheable(extents, "a shape")
     check_rank(len(shape))
     if any(extent < 0 for extent in shape):
         raise ShapeError(f"shape {shape} has an unresolved dimension, so it has no size; give every extent")
@@ -47,6 +56,8 @@ def measure(shape: Any) -> tuple[Shape, Shape, int]:
     try:
         return measure_extents(*shape)
     except TypeError:
+        if isinstance(shape, Iterator):  # which is used up
+            raise ShapeError("a shape must be a tuple or a list of whole numbers, got an iterator") from None
         return measure_extents(*integers(shape, "a shape"))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from engine_io.errors import ArgumentError, EngineIOError, FormatError, printable
-from engine_io.types.dtype import DType
+from engine_io.types.dtype import DTYPES, DType
 from engine_io.types.layout import Layout
 from engine_io.types.location import Location
 from engine_io.types.sizes import Shape
@@ -25,7 +25,7 @@ class TensorType:
     dtype: DType
 
     def __new__(cls, location: Location | str, layout: Layout | str, dtype: Any) -> TensorType:
-        key = Location.of(location), Layout.of(layout), DType.of(dtype)
+        key = Location.of(location), Layout.of(layout), _dtype(dtype)
         if key not in _interned:
             made = super().__new__(cls)
             for name, value in zip(("location", "layout", "dtype"), key, strict=True):
@@ -62,6 +62,11 @@ class Signature(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.type}{list(self.shape)}"
+
+
+def _dtype(what: Any) -> DType:
+    """In a tensor type a short name counts bits in any letter case, so "f4" is not NumPy's."""
+    return DType.of(DTYPES.get(what.upper(), what) if isinstance(what, str) else what)
 
 
 class Cursor:
@@ -102,7 +107,7 @@ class Cursor:
     def tensor_type(self) -> TensorType:
         self.expect("TensorType")
         self.expect("<")
-        return TensorType(self._field(Location.of, ","), self._field(Layout.of, ","), self._field(DType.of, ">"))
+        return TensorType(self._field(Location.of, ","), self._field(Layout.of, ","), self._field(_dtype, ">"))
 
     def _field(self, read: Callable[[str], _T], closer: str) -> _T:
         try:

@@ -173,3 +173,13 @@ def test_bad_arguments_are_named():
         eio.compare({"x": SQUARE}, SQUARE)
     with pytest.raises(eio.EngineIOError, match='tensor "x"'):
         eio.compare({"x": "text"}, {"x": SQUARE})
+
+
+def test_lists_of_outputs_are_compared_one_by_one():
+    scores, ids = np.float32([0.5]), np.int64([10_000])
+    assert not eio.compare([scores, ids], [scores, ids + 1]).ok
+    assert eio.compare([scores, np.ones((2, 3))], (scores, np.ones((2, 3)))).ok
+    assert eio.compare([scores, ids], eio.TensorMap([scores, ids])).ok
+    assert eio.compare(np.stack([scores, scores]), [scores, scores]).ok
+    with pytest.raises(eio.ArgumentError, match="rtol"):
+        eio.compare(scores, scores, rtol=None)

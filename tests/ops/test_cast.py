@@ -70,3 +70,8 @@ def test_infinities_nans_and_the_extremes_of_integers_are_kept():
     assert eio.cast([0, 2**64 - 1], "uint64").numpy().tolist() == [0, 2**64 - 1]
     assert eio.cast([1.0, 2**53 + 1, -(2**63)], "int64").numpy().tolist() == [1, 2**53 + 1, -(2**63)]
     assert eio.cast([10**30], "fp32").item() == pytest.approx(1e30)
+
+
+def test_false_does_not_become_nan_in_a_type_with_no_zero():
+    with pytest.raises(eio.DTypeError, match="cannot hold"):
+        eio.cast(np.array([False, True]), "e8m0")

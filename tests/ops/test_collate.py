@@ -59,3 +59,8 @@ def test_one_map_is_copied_too():
 def test_mistakes_are_named(call, message):
     with pytest.raises(eio.EngineIOError, match=message):
         call()
+
+
+def test_padded_images_with_no_batch_axis_are_refused():
+    with pytest.raises(eio.ShapeError, match="no batch axis"):
+        eio.collate([{"image": eio.empty((3, 2, 2), layout="CHW4")}] * 2)

@@ -157,3 +157,10 @@ def test_whichever_driver_call_fails_the_error_is_ours_and_the_next_copy_works(s
 def test_mistakes_are_named(call, message):
     with pytest.raises(eio.EngineIOError, match=message):
         call()
+
+
+def test_python_numbers_are_copied_in_the_type_of_the_target():
+    eio.copy(target := eio.empty((2,), "int8"), [1, 2])
+    with pytest.raises(eio.DTypeError, match=r"1\.5"):
+        eio.copy(target, [1.5, 2])
+    assert target.tolist() == [1, 2]

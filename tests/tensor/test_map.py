@@ -13,7 +13,11 @@ A, B = np.arange(6).reshape(3, 2), np.ones(3, "float16")
 @pytest.fixture(params=["made", "deferred"])
 def tensors(request):
     arrays = {"b": B, "a": A}
-    return eio.TensorMap(arrays) if request.param == "made" else deferred_map(NamedArrays(tuple(arrays)), [*arrays.values()])
+    return (
+        eio.TensorMap(arrays)
+        if request.param == "made"
+        else deferred_map(NamedArrays(tuple(arrays)), [*arrays.values()])
+    )
 
 
 def test_a_map_is_made_from_a_mapping_pairs_or_a_list():

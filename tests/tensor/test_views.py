@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import random
 import weakref
 
@@ -216,3 +217,31 @@ def test_adopting_padded_memory_takes_its_channels():
     for channels, message in [(None, "pass channels="), (5, "takes shape")]:
         with pytest.raises(eio.ShapeError, match=message):
             eio.as_tensor(memory, "CHW4", channels)
+
+
+def test_a_tensor_meets_python_numbers_as_an_array_does():
+    array = np.array([[7, 2], [0, 1]])
+    tensor = eio.as_tensor(array)
+    assert (bool(tensor[0, 1] == 2), bool(tensor[0, 1] != 2), 7 in tensor, 8 in tensor) == (True, False, True, False)
+    assert (tensor == [7, 1]).tolist() == (array == [7, 1]).tolist()
+    assert (int(tensor[0, 0]), float(tensor[0, 1]), "ab"[tensor[1, 1]], tensor.tolist()) == (7, 2, "b", array.tolist())
+    assert np.array([tensor[0, 0], tensor[1, 1]]).tolist() == [7, 1]
+    assert {tensor: 1}[tensor] == 1
+    with pytest.raises(TypeError, match=r"engine_io\.copy"):
+        tensor[0] = 1
+
+
+@pytest.mark.parametrize("adopt", [eio.as_tensor, torch.from_numpy])
+def test_an_extent_in_a_scalar_tensor_is_read_on_every_call(adopt):
+    extent, tensor = adopt(value := np.array(0)), eio.empty((2, 6))
+    for now in (1, 2):
+        value[...] = now
+        assert eio.empty((extent, 3)).shape == eio.Tensor("cpu", "fp32", (extent, 3), tensor.ptr).shape == (now, 3)
+        assert tensor.reshape(extent, -1).shape == (now, 12 // now)
+    with pytest.raises(eio.ShapeError, match="iterator"):
+        eio.empty(iter([extent]))
+
+
+def test_a_ctypes_pointer_is_an_address():
+    array = np.float32([1, 2])
+    assert eio.Tensor("cpu", "fp32", (2,), array.ctypes.data_as(ctypes.c_void_p), owner=array).tolist() == [1, 2]

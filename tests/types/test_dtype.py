@@ -52,3 +52,10 @@ def test_a_type_holds_another_exactly_when_every_value_survives():
             values = values if source.kind == "float" else values.astype(int)
             survives = np.array_equal(values.astype(target.numpy).astype(float), values, equal_nan=True)
         assert target.holds(source) == survives, (source, target)
+
+
+@pytest.mark.parametrize(("short", "dtype"), [("f4", DType.FP4), ("i4", DType.INT4), ("u4", DType.UINT4)])
+def test_numpys_four_byte_codes_are_never_taken_for_four_bits(short, dtype):
+    with pytest.raises(eio.DTypeError, match=f'"{dtype.name.lower()}"'):
+        DType.of(short)
+    assert eio.TensorType.parse(f"TensorType<x86, nchw, {short}>").dtype is dtype
