@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import sys
 from io import BufferedIOBase
 from pathlib import Path
 
@@ -19,6 +20,8 @@ MAPPED_FROM = 16 * 2**20
 """The size from which a file is mapped. A smaller one is read, and so may be changed in place while it is in use."""
 
 _CHUNK = 2**20
+# Linux refuses a private mapping that is larger than its memory, unless it has MAP_NORESERVE, which is 0x4000.
+_PRIVATE = {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
 
 
 def contents(path: Path) -> Array:
@@ -26,7 +29,7 @@ def contents(path: Path) -> Array:
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size >= MAPPED_FROM:
-            return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY), np.uint8)
+            return np.frombuffer(mmap.mmap(file.fileno(), size, **_PRIVATE), np.uint8)
         return read_exactly(file, size) if size else np.frombuffer(bytearray(file.read()), np.uint8)  # a pipe has none
 
 

@@ -22,7 +22,7 @@ from engine_io.ops.copy import to
 from engine_io.ops.create import window
 from engine_io.ops.files import folder, json, npy, npz, safetensors
 from engine_io.ops.files.contents import check_count, contents
-from engine_io.ops.values import readable_all
+from engine_io.ops.values import as_named, readable_all
 from engine_io.tensor.adopt import from_array
 from engine_io.tensor.map import TensorMap, map_of
 from engine_io.tensor.tensor import Tensor
@@ -32,7 +32,7 @@ from engine_io.types.location import CPU, Location
 from engine_io.types.sizes import Shape, ShapeLike, integers, measure
 
 FORMATS = {".safetensors": safetensors, ".npz": npz, ".npy": npy, ".json": json, "": folder}
-"""By suffix. Each module has `load(path)`, `save(path, tensors)` and `holds(tensor)`."""
+"""By suffix. Each module has `load(path, names)`, `save(path, tensors)` and `holds(tensor)`."""
 
 
 def load_tensors(
@@ -47,13 +47,11 @@ def load_tensors(
     They are the caller's to change; the file never is. A large file is mapped, and read only where it is used.
     JSON has no types, so `dtypes` may give them by name; otherwise its numbers load as BOOL, INT64 or FP64.
     """
-    path = _path(path)
+    path, names = _path(path), None if names is None else [names] if isinstance(names, str) else list(names)
     with _doing("read", path):
         path.stat()
         kind = _format_of(path)
-        tensors = map_of(json.load(path, dtypes) if kind is json else kind.load(path))
-        if names is not None:
-            tensors = TensorMap({name: tensors[name] for name in ([names] if isinstance(names, str) else names)})
+        tensors = map_of(json.load(path, names, dtypes) if kind is json else kind.load(path, names))
     return to(tensors, location, device)
 
 
@@ -79,7 +77,7 @@ def load_raw(path: str | os.PathLike[str], dtype: Any, shape: ShapeLike, layout:
 
 
 def save_tensors(path: str | os.PathLike[str], tensors: Any, location_prefix: bool = False) -> None:
-    """Save a mapping of arrays, wherever they are, or one array, which is named after the file. It is all or nothing.
+    """Save a mapping or a list of arrays, wherever they are, or one, which is named after the file; all or nothing.
 
     The suffix chooses the format, and a path with none is a folder of .npy files. With `location_prefix`, those are
     named as FasterTransformer names them.
@@ -87,7 +85,10 @@ def save_tensors(path: str | os.PathLike[str], tensors: Any, location_prefix: bo
     path = _path(path)
     with _doing("write", path):
         kind = _format_of(path)
-        given = tensors if isinstance(tensors, Mapping) else {path.stem: tensors}
+        if tensors is None:
+            raise ArgumentError("expected an array or a mapping of them, got None")
+        if (given := as_named(tensors)) is None:
+            given = {path.stem: tensors}
         check_count(len(given))
         checked = readable_all(given)
         for name, tensor in checked.items():
@@ -101,6 +102,13 @@ def save_tensors(path: str | os.PathLike[str], tensors: Any, location_prefix: bo
             raise ArgumentError("location_prefix= is for a folder, which is a path with no suffix")
 
 
+def check_target(path: Path) -> None:
+    """Refuse a path that nothing could be saved to, before the work that is to be saved is done."""
+    with _doing("write", path):
+        _format_of(path)
+        path.parent.stat()
+
+
 def _path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not str(path) or "\0" in str(path):
         raise ArgumentError(f"expected a path, got {quoted(path)}")
@@ -110,7 +118,7 @@ def _path(path: Any) -> Path:
 def _format_of(path: Path) -> ModuleType:
     suffix = "" if path.is_dir() else path.suffix.lower()
     if suffix not in FORMATS or (not suffix and path.is_file()):
-        hint = "; raw bytes need a dtype and a shape, so read them with engine_io.load_raw" * (suffix == ".bin")
+        hint = "; raw bytes have no type, so use engine_io.load_raw, or run -i NAME=FILE" * (suffix == ".bin")
         raise FormatError(f"the suffix must be one of {', '.join(filter(None, FORMATS))}, or none for a folder{hint}")
     return FORMATS[suffix]
 

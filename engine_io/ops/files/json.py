@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from engine_io.ops.copy import host_bytes
 from engine_io.ops.files import npy
 from engine_io.ops.files.atomic import atomic_file
 from engine_io.ops.files.contents import check_count
-from engine_io.ops.files.names import unique
+from engine_io.ops.files.names import chosen, unique
 from engine_io.ops.nesting import check_nesting
 from engine_io.ops.values import from_values, python_values
 from engine_io.tensor.tensor import Tensor
@@ -27,12 +27,12 @@ def holds(tensor: Tensor) -> bool:
     return npy.holds(tensor) and tensor.dtype.kind in ("bool", "int", "float") and 0 not in tensor.shape[:-1]
 
 
-def load(path: Path, dtypes: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+def load(path: Path, names: Sequence[str] | None, dtypes: Mapping[str, Any] | None) -> dict[str, Tensor]:
     document = parse_json(path.read_bytes())
     named = document if isinstance(document, dict) else {path.stem: document}
     check_count(len(named))
-    types = dtypes or {}
-    return {name: _tensor(name, values, types.get(name)) for name, values in named.items() if values is not None}
+    present, types = {name: values for name, values in named.items() if values is not None}, dtypes or {}
+    return {name: _tensor(name, values, types.get(name)) for name, values in chosen(present, names).items()}
 
 
 def save(path: Path, tensors: Mapping[str, Tensor]) -> None:

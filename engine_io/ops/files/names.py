@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from engine_io.errors import FormatError, quoted
+from engine_io.errors import FormatError, TensorNameError, quoted
 from engine_io.ops.nesting import check_nesting
 
 _T = TypeVar("_T")
@@ -40,3 +40,11 @@ def unique(pairs: Iterable[tuple[str, _T]]) -> dict[str, _T]:
             raise FormatError(f"it has the name {quoted(name)} twice; rename or remove one")
         found[name] = value
     return found
+
+
+def chosen(found: dict[str, _T], names: Sequence[str] | None) -> dict[str, _T]:
+    """The entries of `names`, in that order, or all."""
+    try:
+        return found if names is None else {name: found[name] for name in names}
+    except KeyError as error:
+        raise TensorNameError.unknown("tensor", error.args[0], found) from None

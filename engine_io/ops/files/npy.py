@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from io import BytesIO
 from math import prod
@@ -17,13 +17,15 @@ from engine_io.memory.address import Array
 from engine_io.ops.copy import host_bytes
 from engine_io.ops.files.atomic import atomic_file
 from engine_io.ops.files.contents import check_size, contents
+from engine_io.ops.files.names import chosen
 from engine_io.ops.values import from_values
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DTYPES
 from engine_io.types.layout import NCHW
-from engine_io.types.sizes import Shape, measure
+from engine_io.types.sizes import Shape, align, measure
 
 MOST_HEADER_BYTES = 10_240  # what NumPy itself will parse
+_PREAMBLE_BYTES = 10  # the magic string, the version and the length of the text
 
 
 class Header(NamedTuple):
@@ -42,15 +44,15 @@ def holds(tensor: Tensor) -> bool:
     return tensor.dtype.in_numpy and tensor.layout in (None, NCHW)
 
 
-def load(path: Path) -> dict[str, Tensor]:
-    return {path.stem: parse(contents(path))}
+def load(path: Path, names: Sequence[str] | None) -> dict[str, Tensor]:
+    return chosen({path.stem: parse(contents(path))}, names)
 
 
 def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
     if len(tensors) != 1:
         raise FormatError(f"a .npy file holds one tensor, got {len(tensors)}; use .npz, .safetensors or a folder")
     with atomic_file(path) as file:
-        write(file, *tensors.values())
+        write(file, next(iter(tensors.values())))
 
 
 def parse(file: Array) -> Tensor:
@@ -82,7 +84,15 @@ def _parse_header(text: bytes) -> Header:
     return Header(measure(shape)[0], fortran_order, dtype, len(text))
 
 
-def write(file: IO[bytes], tensor: Tensor) -> None:
-    header = {"descr": tensor.dtype.numpy.str, "fortran_order": False, "shape": tensor.shape}
-    npy_format.write_array_header_1_0(file, header)
+def write(file: IO[bytes], tensor: Tensor, padded_to: int = 64) -> None:
+    """Version 1.0 of the format, with a header that spaces fill to a multiple of `padded_to` bytes."""
+    text = f"{{'descr': '{tensor.dtype.numpy.str}', 'fortran_order': False, 'shape': {tensor.shape}, }}"
+    length = align(_PREAMBLE_BYTES + len(text) + 1, padded_to) - _PREAMBLE_BYTES
+    file.write(npy_format.magic(1, 0) + length.to_bytes(2, "little") + f"{text:{length - 1}}\n".encode())
     file.write(host_bytes(tensor))
+
+
+def header_size(path: Path) -> int:
+    """The bytes before the array, in a file of version 1.0."""
+    with open(path, "rb") as file:
+        return _PREAMBLE_BYTES + int.from_bytes(file.read(_PREAMBLE_BYTES)[8:], "little")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from struct import Struct
 from struct import error as struct_error
@@ -19,7 +19,7 @@ from engine_io.memory.pool import HOST_ALIGNMENT
 from engine_io.ops.files import npy
 from engine_io.ops.files.atomic import atomic_file
 from engine_io.ops.files.contents import MAPPED_FROM, check_count, check_size, contents, read_exactly
-from engine_io.ops.files.names import LISTING, parse_listing, replacement, unique
+from engine_io.ops.files.names import LISTING, chosen, parse_listing, replacement, unique
 from engine_io.tensor.tensor import Tensor
 
 holds = npy.holds
@@ -31,7 +31,7 @@ _MOST_INFLATION = 1032  # deflate's limit
 _UNSAFE = re.compile(r"[\x00\\\ud800-\udfff]|(^|/)\.\.(/|$)|~\d+$|^__MACOSX/|^.{1000}", re.DOTALL)
 
 
-def load(path: Path) -> dict[str, Tensor]:
+def load(path: Path, names: Sequence[str] | None) -> dict[str, Tensor]:
     size = path.stat().st_size
     mapped = contents(path) if size >= MAPPED_FROM else None
     try:
@@ -39,13 +39,13 @@ def load(path: Path) -> dict[str, Tensor]:
             members = unique((member.filename, member) for member in archive.infolist() if not _is_clutter(member))
             check_count(len(members))
             check_size(max(size, sum(member.compress_size for member in members.values())), size)
-            names = {}
+            real = {}
             if listing := members.pop(LISTING, None):
                 with archive.open(listing) as file:
-                    names = parse_listing(file.read(MAX_HEADER_BYTES))
+                    real = parse_listing(file.read(MAX_HEADER_BYTES))
             stems = (name.removesuffix(".npy") for name in members)
-            tensors = (_read(archive, member, mapped) for member in members.values())
-            return unique(zip((names.get(stem, stem) for stem in stems), tensors, strict=True))
+            named = unique(zip((real.get(stem, stem) for stem in stems), members.values(), strict=True))
+            return {name: _read(archive, member, mapped) for name, member in chosen(named, names).items()}
     except EngineIOError:
         raise
     except (BadZipFile, EOFError, OverflowError, RuntimeError, ValueError, struct_error, zlib.error) as error:

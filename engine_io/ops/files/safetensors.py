@@ -7,7 +7,7 @@ What the format cannot say, a layout or a 4-bit integer type, goes in its metada
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from engine_io.ops.create import window
 from engine_io.ops.files.atomic import atomic_file
 from engine_io.ops.files.contents import check_count, check_size, contents
 from engine_io.ops.files.json import parse_json
+from engine_io.ops.files.names import chosen
 from engine_io.tensor.adopt import from_array
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
@@ -34,8 +35,8 @@ def holds(tensor: Tensor) -> bool:
     return bool(tensor.dtype.safetensors) or tensor.dtype.packed
 
 
-def load(path: Path) -> dict[str, Tensor]:
-    return parse(contents(path))
+def load(path: Path, names: Sequence[str] | None) -> dict[str, Tensor]:
+    return chosen(parse(contents(path)), names)
 
 
 def parse(file: Array) -> dict[str, Tensor]:

@@ -122,3 +122,44 @@ def test_saving_a_folder_replaces_an_earlier_save_and_nothing_else(tmp_path, mon
     with pytest.raises(eio.FormatError, match=r"notes\.txt"):
         eio.save_tensors(folder, {"new": [4]})
     assert sorted(os.listdir(folder)) == ["kept.npy", "notes.txt"]
+
+
+def test_saving_a_folder_never_deletes_arrays_that_others_wrote(tmp_path):
+    eio.save_tensors(folder := tmp_path / "data", {"earlier": [1]})
+    np.save(folder / "mine.npy", VALUES)
+    with pytest.raises(eio.FormatError, match=r'also holds "mine\.npy";'):
+        eio.save_tensors(folder, {"new": [2]})
+    assert sorted(os.listdir(folder)) == ["earlier.npy", "mine.npy"]
+    eio.save_tensors(folder, {"mine": [3]})
+    assert (os.listdir(folder), np.load(folder / "mine.npy").tolist()) == (["mine.npy"], [3])
+
+
+def test_only_the_names_asked_for_are_read(tmp_path):
+    arrays = {"wanted": VALUES, "unreadable": np.array(["text"])}
+    np.savez_compressed(tmp_path / "some.npz", **arrays)
+    for name, array in arrays.items():
+        np.save(tmp_path / name, array)
+    for path in (tmp_path, tmp_path / "some.npz"):
+        assert_same(eio.load_tensors(path, names=["wanted"])["wanted"].numpy(), VALUES)
+
+
+def test_a_file_larger_than_memory_is_mapped(tmp_path):
+    with open(path := tmp_path / "sparse.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": (2**40,)})
+        file.truncate(file.tell() + 2**40)
+    try:
+        assert eio.load_tensors(path)["sparse"][-1].item() == 0
+    finally:
+        path.unlink()
+
+
+def test_a_list_of_arrays_is_saved_as_a_map_and_keeps_its_types(tmp_path):
+    arrays = [np.float32([0.5]), np.int64([2**53 + 1])]
+    for given, names in [(arrays, "01"), (list(zip("ab", arrays, strict=True)), "ab")]:
+        eio.save_tensors(tmp_path / "list.npz", given)
+        with np.load(tmp_path / "list.npz") as saved:
+            for name, array in zip(names, arrays, strict=True):
+                assert_same(saved[name], array)
+    assert eio.to(arrays, "cpu")["1"].item() == 2**53 + 1
+    with pytest.raises(eio.ArgumentError, match="got None"):
+        eio.save_tensors(tmp_path / "list.npz", None)
