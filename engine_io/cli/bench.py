@@ -40,6 +40,7 @@ def command(
         list[str] | None,
         Option(metavar="NAME:SHAPE,...", help="Shapes, such as ids:1x128 or batch:8. Repeat it to time several."),
     ] = None,
+    random: Annotated[bool, Option("--random", hidden=True)] = False,  # as for run; here it is always on
     seconds: Annotated[float, Option(metavar="TIME", help="How long each case is timed.")] = 2.0,
     runs: Annotated[int | None, Option(min=1, metavar="COUNT", help="Time exactly this many runs instead.")] = None,
     warmup: Annotated[int, Option(min=0, metavar="COUNT", help="Runs before the timing starts.")] = 10,

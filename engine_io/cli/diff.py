@@ -1,14 +1,18 @@
 """`engine-io diff`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit
 
+from engine_io.cli.feeding import UNNAMED
 from engine_io.cli.options import Comparing, Json, Unfolded
 from engine_io.cli.output import print_json
 from engine_io.debug.show import show
+from engine_io.ops.cast import cast
 from engine_io.ops.files import load_tensors
+from engine_io.types.dtype import DType
 
 
 def command(
@@ -24,10 +28,16 @@ def command(
     """
     mine, theirs = dict(load_tensors(a)), dict(load_tensors(b))
     if len(mine) == len(theirs) == 1:  # a .npy file holds no name of its own
-        if b.suffix.lower() == ".npy":
+        if b.suffix.lower() == ".npy" or UNNAMED in theirs:
             theirs = dict(zip(mine, theirs.values(), strict=True))
-        elif a.suffix.lower() == ".npy":
+        elif a.suffix.lower() == ".npy" or UNNAMED in mine:
             mine = dict(zip(theirs, mine.values(), strict=True))
+    for path, own, other in ((a, mine, theirs), (b, theirs, mine)):
+        if path.suffix.lower() == ".json":  # it holds no types, and may spell 1.0 as 1
+            comparing = replace(comparing, ignore_dtype=True)
+            own |= {
+                name: cast(own[name], DType.FP64) for name in own if name in other and other[name].dtype.kind == "float"
+            }
     comparison = comparing.compare(mine, theirs)
     if as_json:
         print_json(comparison.data())

@@ -1,6 +1,8 @@
 """The options that say what a model is fed."""
 
+import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ from typer import Option
 
 from engine_io.errors import (
     ArgumentError,
+    DTypeError,
     EngineIOError,
     FormatError,
     ShapeError,
@@ -20,7 +23,7 @@ from engine_io.errors import (
 )
 from engine_io.ops.files import load_raw, load_tensors
 from engine_io.ops.files.json import parse_json
-from engine_io.ops.literal import parse_tensor
+from engine_io.ops.literal import parse_number, parse_tensor
 from engine_io.ops.values import from_values, python_values
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW
@@ -28,6 +31,10 @@ from engine_io.types.sizes import Shape
 from engine_io.types.spec import TensorSpec
 
 _RAW_SUFFIXES = (".bin", ".raw", ".dat")
+_VALUES = re.compile(r"\[.*|[-+.\d][-+.,e\d ]*|true|false|[-+]?(nan|inf|infinity)", re.DOTALL | re.IGNORECASE)
+_WORD = re.compile(r"[^\s,\[\]]+")
+UNNAMED = "arr_0"
+"""What `numpy.savez` calls an array that was given no name."""
 
 
 @dataclass(frozen=True)
@@ -97,14 +104,14 @@ def _value(text: str, spec: TensorSpec, shape: Shape | None) -> Tensor:
     if not text:
         raise ArgumentError("expected a file or values after the =, got nothing")
     path = os.path.expanduser(text)  # a shell leaves a ~ that follows = alone
-    if not os.path.exists(path) and (
-        text[0] == "[" or not text.strip("0123456789+-.eE, ") or text in ("true", "false")
-    ):
-        try:
-            return from_values(python_values(parse_json(os.fsencode(text)), spec.dtype))
-        except FormatError as error:
-            raise FormatError(f"expected values such as 0.5 or [[1, 2]], got {quoted(text)}: {error}") from None
-    return _from_file(Path(path), spec, shape)
+    if os.path.exists(path) or not _VALUES.fullmatch(text):
+        return _from_file(Path(path), spec, shape)
+    kind = float if spec.dtype.kind in ("float", "complex") else int
+    try:
+        values = parse_json(_WORD.sub(lambda word: json.dumps(parse_number(word[0], kind)), text).encode())
+    except (DTypeError, FormatError):
+        raise FormatError(f"expected values such as 0.5 or [[1, 2]], got {quoted(text)}") from None
+    return from_values(python_values(values, spec.dtype))
 
 
 def _from_file(path: Path, spec: TensorSpec, shape: Shape | None) -> Tensor:
@@ -122,6 +129,6 @@ def _named(path: Path, specs: Mapping[str, TensorSpec]) -> dict[str, Tensor]:
     sole = _sole(specs)
     dtypes = {name: spec.dtype for name, spec in specs.items()}
     tensors = dict(load_tensors(path, dtypes=dtypes if sole is None else {path.stem: dtypes[sole]} | dtypes))
-    if sole is not None and list(tensors) == [path.stem] and path.stem not in specs:  # a file that holds no name
-        return {sole: tensors[path.stem]}
+    if sole is not None and len(tensors) == 1 and tensors.keys() <= {path.stem, UNNAMED} - specs.keys():
+        return {sole: tensors.popitem()[1]}  # a file that holds no name
     return tensors

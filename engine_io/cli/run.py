@@ -21,6 +21,7 @@ from engine_io.debug.sheet import duration
 from engine_io.debug.show import renderable
 from engine_io.errors import ArgumentError, EngineError, EngineIOError, TensorNameError, listed, naming, quoted
 from engine_io.ops.files import save_tensors
+from engine_io.ops.files.formats import check_target
 from engine_io.ops.logical import logical_values
 from engine_io.runtime.engine import Engine
 from engine_io.runtime.explain import Treatment
@@ -127,11 +128,17 @@ class Report(NamedTuple):
 
 
 def _check_targets(targets: list[Path | None], sources: list[Path | None]) -> None:
-    taken = {os.path.realpath(path) for path in sources if path}
+    """A folder is replaced with all that is in it, and one that is read is read whole."""
+    taken = [Path(os.path.realpath(path)) for path in sources if path and os.path.exists(path)]
     for target in filter(None, targets):
-        if os.path.realpath(target) in taken:
+        if str(target) == "-":
+            raise ArgumentError('"-" names no file; --json prints the outputs')
+        real = Path(os.path.realpath(target))
+        in_read_folder = real.parent in taken and real.suffix == ".npy" and real.exists()
+        if in_read_folder or any(path.is_relative_to(real) for path in taken):
             raise ArgumentError(f"saving would replace {quoted(str(target))}, which this run uses; name another file")
-        taken.add(os.path.realpath(target))
+        check_target(target)
+        taken.append(real)
 
 
 def _feed(engine: Engine, feeding: Feeding, shapes_text: str, random: bool) -> TensorMap:

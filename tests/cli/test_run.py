@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import engine_io as eio
 from tests.cli.invoke import invoke
 from tests.runtime.models import INCREMENT, TWO_OUTPUTS, identity
 
@@ -171,7 +172,11 @@ def test_tensorrt_is_hinted_at_only_where_it_could_run_and_no_backend_was_chosen
         ("increment.onnx -i x=gone.npy", 'input "x": cannot read "gone.npy"'),
         ("increment.onnx -i x=1,2,3", "such as 0.5 or [[1, 2]]"),
         ("increment.onnx -i x=[[1,2],[3]]", "differ in length"),
-        ("increment.onnx -i x=[[1,2,null]]", "expected numbers"),
+        ("increment.onnx -i x=[[1,2,null]]", "such as 0.5 or [[1, 2]]"),
+        ("increment.onnx -i x=[[1,2,1e999]]", "1e999"),
+        ("increment.onnx -o y.txt", "suffix"),
+        ("increment.onnx -o gone/y.npy", "No such file"),
+        ("increment.onnx --random -o -", "--json"),
         ("increment.onnx -i x=TensorType<x86,nchw,f31>[1]", "column"),
         ("increment.onnx -i x=x.npy -i x=x.npy", "twice"),
         ("increment.onnx -i x=x.npy --shapes x:1x3", "drop one"),
@@ -203,3 +208,29 @@ def test_the_check_of_shared_dimensions_can_be_switched_off():
         [0] * 3,
         [1] * 3,
     ]
+
+
+@pytest.mark.parametrize("args", ["-i x=in/x.npy -o in", "--inputs in -o in/x.npy", "--inputs in -o in"])
+def test_saving_never_replaces_an_input_in_a_folder(args):
+    eio.save_tensors("in", {"x": X})
+    result = invoke("run", "increment.onnx", *args.split())
+    assert (result.status, "would replace" in result.err) == (2, True)
+    assert np.array_equal(np.load("in/x.npy"), X)
+
+
+def test_values_are_typed_as_in_python(onnx_file):
+    text = "g (bool[N] m, float[N] x, int64 k) => (bool[N] a, float[N] b, int64 c) "
+    model = onnx_file("same.onnx", text + "{ a = Identity(m) b = Identity(x) c = Identity(k) }")
+    feed = ["-i", "m=[True, false, 1]", "-i", "x=[.5, -inf, +2.]", "-i", "k=9007199254740993.0"]
+    outputs = invoke("run", model, *feed, "--json").json["outputs"]
+    assert [each["values"] for each in outputs.values()] == [[True, False, True], [0.5, "-Infinity", 2], 2**53 + 1]
+
+
+def test_files_without_names_or_types_fit_what_they_meet():
+    np.savez("x.npz", X)
+    assert invoke("run", "increment.onnx", "--inputs", "x.npz", "-o", "y.json").status == 0
+    np.savez("y.npz", X + 1)
+    assert (invoke("diff", "y.json", "y.npz").status, invoke("diff", "x.npz", "y.json").status) == (0, 1)
+    eio.save_tensors("whole.json", {"y": [1, 2]})
+    np.save("near.npy", np.float32([1.0001, 2]))
+    assert invoke("diff", "near.npy", "whole.json").status == 0
