@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Mapping
 from hmac import compare_digest
 from time import perf_counter
@@ -41,7 +42,7 @@ class App:
                 if route is None or route.method != scope["method"]:
                     route = self._find(scope["method"], path)
                 reply = await route.handler(request)
-            except Exception as error:
+            except (Exception, CancelledError) as error:
                 reply = self._failure(error, request, path)
             if isinstance(reply, Reply):
                 body, headers, status = reply
@@ -79,12 +80,12 @@ class App:
             async for document in events.documents:
                 event = b"data: %b\n\n" % msgspec.json.encode(document)
                 await send({"type": "http.response.body", "body": event, "more_body": True})
-        except Exception as error:
+        except (Exception, CancelledError) as error:
             last, _, status = self._failure(error, request, path)
         await send({"type": "http.response.body", "body": last and b"data: %b\n\n" % last})
         return status
 
-    def _failure(self, error: Exception, request: Request, path: str) -> Reply:
+    def _failure(self, error: BaseException, request: Request, path: str) -> Reply:
         """The reply for `error`, in the shape of the protocol that `path` belongs to."""
         refusal = gone() if request.abandoned else self._refusal(error)
         details: Any = "\n".join(map(printable, str(refusal).split("\n")))
@@ -94,9 +95,11 @@ class App:
         retry = [(b"retry-after", b"1")] if refusal.status == 429 else []
         return Reply(msgspec.json.encode({"error": details}), [*JSON, *refusal.headers, *retry], refusal.status)
 
-    def _refusal(self, error: Exception) -> Refusal:
+    def _refusal(self, error: BaseException) -> Refusal:
         if isinstance(error, Refusal):
             return error
+        if isinstance(error, CancelledError):
+            return Refusal(503, "the server stopped before this request was done")
         if isinstance(error, QueueFullError):
             return Refusal(429, str(error), "queue_full")
         if not isinstance(error, EngineIOError):

@@ -23,6 +23,10 @@ class Choice(ABC):
         self.tokens = 0
         self._index, self._tokenizer = index, tokenizer
 
+    def spell_part(self, chunk: Chunk) -> list[dict[str, Any]]:
+        """What a stream sends for `chunk`."""
+        return [self.spell(chunk)]
+
     def spell(self, chunk: Chunk) -> dict[str, Any]:
         if chunk.finish == "cancelled":
             raise EngineError("the generation was cancelled")
@@ -72,10 +76,16 @@ class TextChoice(Choice):
 class ChatChoice(Choice):
     def __init__(self, index: int, tokenizer: Tokenizer, streaming: bool) -> None:
         super().__init__(index, tokenizer)
-        self._key = "delta" if streaming else "message"
+        self._streaming = streaming
+
+    def spell_part(self, chunk: Chunk) -> list[dict[str, Any]]:
+        """The role comes in a part of its own: OpenAI's client counts the log-probabilities of a first part twice."""
+        if self.tokens:
+            return [self.spell(chunk)]
+        return [self.spell(Chunk()) | {"delta": {"role": "assistant", "content": ""}}, self.spell(chunk)]
 
     def _content(self, text: str) -> dict[str, Any]:
-        return {self._key: {"content": text} if self.tokens else {"role": "assistant", "content": text}}
+        return {"delta": {"content": text}} if self._streaming else {"message": {"role": "assistant", "content": text}}
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> dict[str, Any]:
         content = [

@@ -17,6 +17,7 @@ Headers = Sequence[tuple[bytes, bytes]]
 
 JSON = ((b"content-type", b"application/json"),)
 _WINDOWS = {b"gzip": 31, b"deflate": 15}  # zlib's `wbits` for each coding
+MAX_PROMPT_BODY_BYTES = 8 * 2**20  # a million token ids; parsing holds up every stream
 _ALIGNMENT = 16  # of the data in a `bytes`
 
 
@@ -93,19 +94,24 @@ class Request:
         return memoryview(b"".join(parts))[padding:]
 
     async def json(self) -> dict[str, Any]:
-        """The body as a JSON object, without its nulls."""
+        """The body of a request for text, as a JSON object without its nulls."""
+        self._limit = min(self._limit, MAX_PROMPT_BODY_BYTES)
         document = read_json(bytes(await self.body()), OBJECT)
         return {key: value for key, value in document.items() if value is not None}
 
     def on_end(self, cancel: Callable[[], None]) -> None:
-        """Call `cancel` when the client leaves, or else when the reply has gone. Read the body first."""
+        """Call `cancel` when the client leaves, or else when the reply has gone."""
+        self.watch().add_done_callback(lambda _: cancel())
+
+    def watch(self) -> asyncio.Future[Any]:
+        """Start to notice whether the client leaves. Read the body first."""
         self._watcher = self._watcher or asyncio.ensure_future(self._receive())
-        self._watcher.add_done_callback(lambda _: cancel())
+        return self._watcher
 
     @property
     def abandoned(self) -> bool:
         """Whether the client is known to have left."""
-        return bool(self._watcher and self._watcher.done())
+        return bool(self._watcher and self._watcher.done() and not self._watcher.cancelled())
 
     def close(self) -> None:
         if self._watcher:
@@ -141,7 +147,8 @@ class Request:
 
     def _too_large(self, verb: str) -> Refusal:
         problem = f"the body {verb} more than the limit of {self._limit} bytes"
-        return Refusal(413, f"{problem}; send less, or serve with a larger --max-body", "body_too_large")
+        way = "" if self._limit == MAX_PROMPT_BODY_BYTES else ", or serve with a larger --max-body"
+        return Refusal(413, f"{problem}; send less{way}", "body_too_large")
 
 
 def gone() -> Refusal:

@@ -31,7 +31,7 @@ def generate_routes(name: str, llm: LLM) -> dict[str, Route]:
             raise ParameterError("parameters", f"expected an object, got {quoted(parameters)}")
         # Triton's clients put parameters at the top level too, and TensorRT-LLM's send "" for no words.
         given = {key: value for key, value in (body | parameters).items() if value not in (None, "")}
-        sampling = read_sampling({"max_tokens": 20, "stop": given.get("stop_words", ())} | given)
+        sampling = read_sampling({"max_tokens": 20, "stop": given.get("stop_words", ())} | given, n=(1,))
         generation = await asyncio.to_thread(llm.submit, text, sampling)
         request.on_end(generation.cancel)
         if streaming:

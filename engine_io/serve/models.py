@@ -16,8 +16,9 @@ from engine_io.integrations.rows import Feed, rows_of
 from engine_io.llm import LLM, tensors
 from engine_io.serve.batching import Batcher, Outputs
 from engine_io.serve.codec import Message
-from engine_io.serve.exchange import Refusal, Request
+from engine_io.serve.exchange import Refusal, Request, gone
 from engine_io.serve.options import Options
+from engine_io.serve.prompts import fitting
 from engine_io.serve.relay import Relay
 from engine_io.tensor.map import TensorMap
 from engine_io.types.spec import TensorSpec
@@ -80,12 +81,19 @@ class EngineModel:
         try:
             if self._batcher:
                 return await self._batcher.run(feed, outputs)
-            return await self._relay.call(partial(self._run, feed, outputs, 1))
+            if self._relay.slow:
+                request.watch()
+            return await self._relay.call(partial(self._run_unless_abandoned, request, feed, outputs))
         finally:
             self._accepted -= 1
 
     def figures(self) -> dict[str, float]:
         return {"accepted": self._accepted, "executions": self.work.executions, "rows": self.work.rows}
+
+    def _run_unless_abandoned(self, request: Request, feed: Feed, outputs: Outputs) -> TensorMap:
+        if request.abandoned:
+            raise gone()
+        return self._run(feed, outputs, 1)
 
     def _run(self, feed: Feed, outputs: Outputs, requests: int) -> TensorMap:
         start = perf_counter_ns()
@@ -112,7 +120,9 @@ class LanguageModel:
             if name.endswith("log_probs"):
                 message.tensors["return_log_probs"] = np.True_
         start = perf_counter_ns()
-        job = tensors.submit(self._llm, message.tensors)
+        ids = message.tensors.get("input_ids")
+        with fitting(self._llm, "input_ids", 0 if ids is None or ids.ndim < 2 else len(ids)):
+            job = tensors.submit(self._llm, message.tensors)
         request.on_end(job.cancel)
         result = await job
         self.work.add(start, len(result["output_ids"]), 1)

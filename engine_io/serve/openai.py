@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 from engine_io.errors import quoted
-from engine_io.llm import LLM, Generation, ParameterError
+from engine_io.llm import LLM, Chunk, Generation, ParameterError
 from engine_io.llm.parameters import switch
 from engine_io.serve.choices import ChatChoice, Choice, TextChoice
 from engine_io.serve.exchange import Events, Refusal, Reply, Request, Route, constant, json_reply
-from engine_io.serve.prompts import Body, start_chat, start_completions
+from engine_io.serve.prompts import Body, prompts_of, start_chat, start_completions
 
 Document = dict[str, Any]
 
@@ -58,8 +58,13 @@ class OpenAI:
         tokenizer = self._llm.tokenizer
         if chat:
             return [ChatChoice(index, tokenizer, body.get("stream", False)) for index in range(len(generations))]
-        echoes = [tokenizer.decode(each.prompt) if body.get("echo") else "" for each in generations]
-        return [TextChoice(index, tokenizer, echo) for index, echo in enumerate(echoes)]
+        echoes = [self._echo(prompt) if body.get("echo") else "" for prompt in prompts_of(body)]
+        return [TextChoice(index, tokenizer, echoes[index // body.get("n", 1)]) for index in range(len(generations))]
+
+    def _echo(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return b"".join(map(self._llm.tokenizer.piece_bytes, prompt)).decode(errors="replace")
 
 
 def _usage_options(body: Body) -> tuple[bool, bool]:
@@ -82,14 +87,25 @@ class Answer:
         return {"choices": [choice.spell(await each) for choice, each in self._pairs], "usage": self._usage()}
 
     async def chunks(self, head: Document, final_usage: bool, running_usage: bool) -> AsyncIterator[Document]:
-        """A chunk from each unfinished generation in turn."""
-        live = {choice: aiter(generation) for choice, generation in self._pairs}
-        while live:
-            for choice, chunks in [*live.items()]:
-                if (chunk := await anext(chunks, None)) is None:
-                    del live[choice]
-                else:
-                    yield head | {"choices": [choice.spell(chunk)], "usage": self._usage() if running_usage else None}
+        """The generations' chunks, in the order in which they come."""
+        arrived: asyncio.Queue[tuple[Choice, Chunk] | Exception] = asyncio.Queue()
+
+        async def forward(choice: Choice, generation: Generation) -> None:
+            try:
+                async for chunk in generation:
+                    arrived.put_nowait((choice, chunk))
+            except Exception as error:
+                arrived.put_nowait(error)
+
+        tasks = [asyncio.create_task(forward(*pair)) for pair in self._pairs]  # each ends with its generation
+        unfinished = len(tasks)
+        while unfinished:
+            if isinstance(news := await arrived.get(), Exception):
+                raise news
+            choice, chunk = news
+            unfinished -= chunk.finish is not None
+            for part in choice.spell_part(chunk):
+                yield head | {"choices": [part], "usage": self._usage() if running_usage else None}
         if final_usage:
             yield head | {"choices": [], "usage": self._usage()}
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from engine_io.errors import quoted
 from engine_io.limits import MAX_CHOICES
-from engine_io.llm import LLM, Generation, ParameterError, Sampling
+from engine_io.llm import LLM, Generation, ParameterError, QueueFullError, Sampling
 from engine_io.llm.parameters import items, switch, whole
 
 Body = dict[str, Any]
 
+_STRIDE = 0x9E3779B97F4A7C15  # between the seeds of one request's answers, so that no nearby seed repeats them
+
 FIELDS = {  # a parameter, and the field of Sampling that it sets; of two for one field, the later wins
+    "min_length": "min_tokens",
+    "random_seed": "seed",
     **{name: name for name in ("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")},
     **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos")},
     "max_completion_tokens": "max_tokens",
@@ -38,16 +42,19 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {  # a parameter that would change the
     **dict.fromkeys(["allowed_token_ids", "bad_words", "documents"], ([],)),
     **dict.fromkeys(["chat_template", "grammar", "json_schema", "structured_outputs"], ()),
     **dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex"], ()),
-    **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens"], ()),
+    **dict.fromkeys(["logits_processors", "prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"], ()),
     **dict.fromkeys(["continue_final_message", "include_stop_str_in_output", "mirostat", "use_beam_search"], (False,)),
     **dict.fromkeys(["add_generation_prompt", "skip_special_tokens"], (True,)),
-    **dict.fromkeys(["length_penalty", "repeat_penalty", "typical_p"], (1,)),
+    **dict.fromkeys(["beam_width", "length_penalty", "num_return_sequences", "repeat_penalty", "typical_p"], (1,)),
+    "end_id": (-1,),
+    "no_repeat_ngram_size": (0,),
     "chat_template_kwargs": ({},),
 }
 
 
-def read_sampling(body: Body, logprobs: Any = None) -> Sampling:
-    for name, harmless in UNSUPPORTED.items():
+def read_sampling(body: Body, logprobs: Any = None, **unsupported: tuple[Any, ...]) -> Sampling:
+    """`unsupported` adds a route's own rows to that table."""
+    for name, harmless in (UNSUPPORTED | unsupported).items():
         if name in body and body[name] not in harmless:
             raise ParameterError(name, f"not supported by this server, got {quoted(body[name])}; leave it out")
     fields: Body = {"temperature": 1.0} | {field: body[name] for name, field in FIELDS.items() if name in body}
@@ -59,19 +66,23 @@ def read_sampling(body: Body, logprobs: Any = None) -> Sampling:
     return Sampling(**fields, logit_bias=bias, logprobs=logprobs)
 
 
-def start_completions(llm: LLM, body: Body) -> list[Generation]:
+def prompts_of(body: Body) -> Iterable[Any]:
+    """A completion's prompts, as they were given."""
     prompt = body.get("prompt")
     if not isinstance(prompt, str | list):
         raise ParameterError("prompt", f"expected a string, token ids, or a list of either, got {quoted(prompt)}")
+    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return items("prompt", prompt if several else [prompt], MAX_CHOICES)
+
+
+def start_completions(llm: LLM, body: Body) -> list[Generation]:
     if switch("echo", body.get("echo", False)) and "logprobs" in body:
         raise ParameterError("echo", "the log-probabilities of a prompt are not supported; leave out echo or logprobs")
-    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     prompts: list[Any] = [
-        llm.tokenizer.encode(each) if isinstance(each, str) else items("prompt", each)
-        for each in items("prompt", prompt if several else [prompt], MAX_CHOICES)
+        llm.tokenizer.encode(each) if isinstance(each, str) else items("prompt", each) for each in prompts_of(body)
     ]
     with _parameter_names(body):
-        sampling = read_sampling(body, body.get("logprobs"))
+        sampling = read_sampling(body, body.get("logprobs"), add_special_tokens=(True,))
         if sampling.max_tokens is None:  # OpenAI's default, where the context has room for it
             room = llm.context - max(map(len, prompts))
             sampling = replace(sampling, max_tokens=max(min(16, room), sampling.min_tokens, 1))
@@ -82,10 +93,9 @@ def start_chat(llm: LLM, body: Body) -> list[Generation]:
     wanted = switch("logprobs", body.get("logprobs", False))
     if body.get("top_logprobs") and not wanted:
         raise ParameterError("top_logprobs", 'it needs "logprobs": true')
-    if body.get("echo"):
-        raise ParameterError("echo", "not supported in a chat; leave it out")
     with _parameter_names(body, prompt="messages", logprobs="top_logprobs"):
-        sampling = read_sampling(body, body.get("top_logprobs", 0) if wanted else None)
+        logprobs = body.get("top_logprobs", 0) if wanted else None
+        sampling = read_sampling(body, logprobs, add_special_tokens=(False,), echo=(False,))
         messages = [_message(each) for each in items("messages", body.get("messages"), llm.context, least=1)]
         return _start(llm, [llm.tokenizer.chat(messages)], sampling, body)
 
@@ -110,15 +120,31 @@ def _start(llm: LLM, prompts: list[Any], sampling: Sampling, body: Body) -> list
     count = whole("n", body.get("n", 1), 1, MAX_CHOICES // len(prompts))
     if body.get("best_of", count) != count:
         raise ParameterError("best_of", f"only the value of n, {count}, is supported, got {quoted(body['best_of'])}")
-    generations = []
-    with ExitStack() as on_failure:
+    generations, seed = [], sampling.seed
+    with ExitStack() as on_failure, fitting(llm, "n" if count > 1 else "prompt", count * len(prompts)):
         for prompt in prompts:
             for index in range(count):
-                own = replace(sampling, seed=sampling.seed ^ index) if index and sampling.seed is not None else sampling
+                own = (
+                    sampling if seed is None or not index else replace(sampling, seed=(seed + index * _STRIDE) % 2**64)
+                )
                 generations.append(llm.submit(prompt, own))
                 on_failure.callback(generations[-1].cancel)
         on_failure.pop_all()
     return generations
+
+
+@contextmanager
+def fitting(llm: LLM, name: str, count: int) -> Iterator[None]:
+    """Around starting `count` generations. Several that overfill an idle model's queue can never succeed, so that
+    request is not told to try again."""
+    before = llm.stats()
+    try:
+        yield
+    except QueueFullError:
+        if before.running + before.waiting or count <= llm.slots:
+            raise
+        problem = "it asks for more answers than the slots and the queue hold; ask for fewer, or raise --queue"
+        raise ParameterError(name, problem) from None
 
 
 @contextmanager

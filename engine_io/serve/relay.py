@@ -42,10 +42,15 @@ class Relay:
         self._turns = 0
         self._cost = 0.0
 
+    @property
+    def slow(self) -> bool:
+        """Whether calls now wait for a worker."""
+        return self._cost > QUICK
+
     def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
         """The result of `function`, which must release the GIL while it is slow. For the loop's coroutines."""
         future = self._loop.create_future()
-        if self._cost > QUICK:
+        if self.slow:
             self._pool.submit(self._work, future, function)
         else:
             if not self._jobs:

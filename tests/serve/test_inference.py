@@ -221,6 +221,19 @@ def test_a_full_queue_gets_a_429(serve, gate):
     assert client.post(INFER, X).status == 200
 
 
+def test_a_waiting_request_whose_client_left_is_not_run(serve, gate):
+    client, sent = serve(PAIR, workers=1), []
+    for count in range(1, 5):
+        sent.append(client.send("POST", INFER, X))
+        until(lambda count=count: client.metric("engine_io_accepted") == count)
+    sent.pop().close()
+    client.get("/health"), client.get("/health")  # by now the server has seen the connection close
+    gate.opened.set()
+    assert {receive(each).status for each in sent} == {200}
+    until(lambda: client.metric("engine_io_requests_total", status="499") == 1)
+    assert len(gate.feeds) == 3
+
+
 @pytest.mark.parametrize("max_batch", [0, 8])
 def test_concurrent_clients_each_get_their_own_answer(serve, max_batch):
     client = serve(MEAN, max_batch=max_batch)
@@ -251,7 +264,8 @@ def test_closing_gives_up_after_the_drain_time(serve, gate):
     held = client.send("POST", INFER, X)
     until(lambda: gate.feeds)
     client.server.close()
-    assert receive(held).status == 500
+    answer = receive(held)
+    assert answer.status == 503 and "stopped" in answer.json["error"]
 
 
 def test_a_port_in_use_is_a_clear_error(serve, load):

@@ -52,8 +52,46 @@ def test_a_stream_adds_up_to_the_whole_answer(client, path):
     for index, choice in enumerate(whole["choices"]):
         own = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == index]
         assert "".join(map(text_of, own)) == text_of(choice)
-        assert [each["finish_reason"] for each in own] == [None] * 39 + ["length"]
+        assert [each["finish_reason"] for each in own] == [None] * (39 + (path == CHAT)) + ["length"]
     assert len({text_of(choice) for choice in whole["choices"]}) == 3
+
+
+def test_nearby_seeds_share_no_answer(client):
+    body = ASK | {"n": 4, "temperature": 1, "max_tokens": 30, "ignore_eos": True}
+    assert len({c["text"] for seed in (0, 1) for c in client.post(TEXT, body | {"seed": seed}).json["choices"]}) == 8
+
+
+@pytest.mark.parametrize("prompt", ["a<|im_end|>b", [*ids_of("a"), 2, *ids_of("b")]])
+def test_echo_keeps_special_tokens(client, prompt):
+    assert (
+        client.post(TEXT, ASK | {"prompt": prompt, "echo": True}).json["choices"][0]["text"].startswith("a<|im_end|>b")
+    )
+
+
+def test_an_answer_that_waits_for_a_slot_holds_up_no_other(load, serve, stepper):
+    with serve(load(slots=1)).send("POST", TEXT, ASK | {"n": 2, "stream": True}).getresponse() as stream:
+        stepper.step(5)
+        assert [b'"index":0' in stream.readline() + stream.readline() for _ in range(3)] == [True] * 3
+        stepper.release()
+        assert stream.read().count(b'"index":1') == 12
+
+
+def test_a_request_that_can_never_fit_is_not_told_to_retry(load, serve, stepper):
+    assert serve(load(slots=1, queue=2)).post(TEXT, ASK | {"n": 4}).json["error"]["param"] == "n"
+    feed = {"input_ids": np.full((4, 1), 5, np.int32), "request_output_len": np.int32([[9]])}
+    assert receive(send(serve(load(slots=1, queue=2)), feed)).status == 400
+    stepper.release()  # once more, since there are two schedulers
+
+
+def test_a_request_for_text_has_a_smaller_limit(client):
+    assert client.post(TEXT, None, {"Content-Length": 2**23 + 1}).status == 413
+
+
+def test_a_stream_that_outlasts_the_drain_ends_with_an_error(load, serve, stepper):
+    client = serve(load(), drain=0.1)
+    with client.send("POST", TEXT, ASK | {"stream": True}).getresponse() as stream:
+        client.server.close()
+        assert b"the server stopped" in stream.read()
 
 
 def test_defaults_are_openais(client, llm):
@@ -93,6 +131,8 @@ BAD = [
     *((TEXT, {name: value}) for name, value in [("logit_bias", {"a": 1}), ("stop", [1]), ("stop_token_ids", [-1])]),
     (TEXT, {"echo": True, "logprobs": 1}),
     (TEXT, {"stream_options": 1}),
+    (TEXT, {"add_special_tokens": False}),
+    (TEXT, {"beam_width": 4}),
     *((CHAT, {"messages": value}) for value in (None, [], ["hi"], [{"role": "user"}], [{"role": [], "content": ""}])),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
     (CHAT, {"messages": [{"role": "user", "content": "a" * 256}]}),

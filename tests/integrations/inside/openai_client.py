@@ -54,6 +54,13 @@ def test_chat(client, llm):
     assert streamed.usage.prompt_tokens_details.cached_tokens > 0
 
 
+def test_each_streamed_choice_has_a_logprob_for_each_token(client):
+    ask = {"model": "org/tiny", "messages": HELLO, "max_tokens": 3, "temperature": 0, "logprobs": True, "n": 2}
+    with client.chat.completions.stream(**ask) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [3, 3]
+
+
 def test_errors_become_the_clients_own(client):
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(model="org/tiny", messages=HELLO, top_p=-1, stream=True)
