@@ -106,6 +106,18 @@ class TensorMap(MutableMapping[str, Tensor]):
     def get(self, name: str, default: Any = None) -> Any:
         return self._tensors().get(name, default)
 
+    def pop(self, name: str, default: Any = ...) -> Any:
+        """Mapping's own `pop` and `setdefault` would search for the nearest name, for an error that they drop."""
+        return self._tensors().pop(name, self[name] if default is ... else default)
+
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        if name not in self:
+            self[name] = default
+        return self.get(name)
+
+    def clear(self) -> None:
+        self._tensors().clear()
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors())
 

@@ -66,3 +66,14 @@ def test_rows_are_views_that_every_tensor_must_have(tensors):
 def test_mistakes_are_named(source, message):
     with pytest.raises(eio.EngineIOError, match=message):
         eio.TensorMap(source)
+
+
+def test_defaults_never_search_for_the_nearest_name(monkeypatch):
+    tensors = eio.TensorMap({"a": np.ones(1)})
+    with pytest.raises(eio.TensorNameError, match='"a"'):
+        tensors.pop("b")
+    monkeypatch.delattr(eio.TensorNameError, "unknown")
+    assert tensors.setdefault("b", np.ones(2)) is tensors.setdefault("b", np.ones(3)) is tensors["b"]
+    assert (tensors.pop("c", None), tensors.pop("b").shape, list(tensors)) == (None, (2,), ["a"])
+    tensors.clear()
+    assert not tensors
