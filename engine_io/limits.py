@@ -23,3 +23,6 @@ MAX_CHOICES = 128
 
 MAX_BODY_BYTES = 256 * 2**20
 """An HTTP request's body, before and after it is inflated, unless the server is given another limit."""
+
+MAX_PROMPT_BODY_BYTES = 8 * 2**20
+"""The body of a request for text. That is a million token ids, and parsing it holds up every stream."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from engine_io.errors import EngineIOError, FormatError, quoted
+from engine_io.limits import MAX_PROMPT_BODY_BYTES
 from engine_io.serve.documents import OBJECT, read_json
 
 Receive = Callable[[], Awaitable[dict[str, Any]]]
@@ -17,7 +18,6 @@ Headers = Sequence[tuple[bytes, bytes]]
 
 JSON = ((b"content-type", b"application/json"),)
 _WINDOWS = {b"gzip": 31, b"deflate": 15}  # zlib's `wbits` for each coding
-MAX_PROMPT_BODY_BYTES = 8 * 2**20  # a million token ids; parsing holds up every stream
 _ALIGNMENT = 16  # of the data in a `bytes`
 
 
