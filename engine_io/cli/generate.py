@@ -54,15 +54,16 @@ def command(
             ids = llm.tokenizer.encode(prompt)
         if max_tokens is None and len(ids) + 256 < llm.context:
             sampling = replace(sampling, max_tokens=256)
-        start, times = time.perf_counter(), []
+        start, first = time.perf_counter(), 0.0
         for chunk in llm.submit(ids, sampling):
-            times.append(time.perf_counter())
+            first = first or time.perf_counter() - start
             print(harmless(chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True)
         print(flush=True)
-    rate = f", then {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
+    stats = llm.stats()  # the scheduler's own times, which a slow or a late reader does not change
     print(
-        f"{len(ids)} prompt tokens, {len(times)} new (ended by {chunk.finish}) on {llm.engine.backend}: "
-        f"the first after {(times[0] - start) * 1e3:.0f} ms{rate}",
+        f"{len(ids)} prompt tokens, {stats.generated_tokens} new (ended by {chunk.finish}) on {llm.engine.backend}: "
+        f"the first after {first * 1e3:.0f} ms, {stats.generated_tokens / stats.step_seconds:.1f} tokens/s "
+        "with the prompt's time",
         file=sys.stderr,
     )
 

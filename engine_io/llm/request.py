@@ -22,13 +22,13 @@ class TextStream:
         self._stops, self._held = stops, ""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def push(self, data: bytes, last: bool) -> str:
+    def push(self, data: bytes, last: bool, may_stop: bool = True) -> str:
         text = self._held + self._decoder.decode(data, last)
         cut = len(text)
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
+        if found := [text.index(stop) for stop in self._stops if may_stop and stop in text]:
             self.stopped, cut = True, min(found)
         elif self._stops and not last:
-            cut = next((at for at in range(cut) if any(stop.startswith(text[at:]) for stop in self._stops)), cut)
+            cut = next((at for at in range(cut) if any(s.startswith(text[at:], 0, -1) for s in self._stops)), cut)
         self._held = text[cut:]
         return text[:cut]
 
@@ -50,11 +50,12 @@ class Request:
         self.tokens.append(token)
         finish = self._endings.get(token)
         silent = finish or token in self._tokenizer.special
-        if not finish and any(map(self._answer_ends_with, self._sampling.stop_sequences)):
+        may_stop = len(self.tokens) - len(self.generation.prompt) > self._sampling.min_tokens
+        if may_stop and not finish and any(map(self._answer_ends_with, self._sampling.stop_sequences)):
             finish = "stop"
         if not finish and len(self.tokens) == self._limit:
             finish = "length"
-        text = self._text.push(b"" if silent else self._tokenizer.piece_bytes(token), last=bool(finish))
+        text = self._text.push(b"" if silent else self._tokenizer.piece_bytes(token), bool(finish), may_stop)
         top = self._sampling.logprobs
         logprobs = () if top is None else (logprob_of(token, logits, top),)
         return Chunk((token,), text, logprobs, "stop" if self._text.stopped else finish)

@@ -76,7 +76,9 @@ class Tokenizer:
             text = template.render(messages=safe, add_generation_prompt=True, **self._named)
         except Exception as error:  # a template is a program, and may raise anything
             raise ParameterError("messages", f"the model's chat template refused them: {error}") from None
-        return [id for part in text.split(seam) for id in self._ids(part, False)]
+        first, *rest = text.split(seam)
+        skipped = len(self._ids("\n", False))  # some tokenizers put a space before a text, so the rest follow a newline
+        return self._ids(first, False) + [id for part in rest for id in self._ids("\n" + part, False)[skipped:]]
 
     @cached_property
     def _spelled_special(self) -> re.Pattern[str]:

@@ -120,3 +120,16 @@ def test_a_tokenizer_that_was_saved_truncating_cuts_no_prompt(folder):
     truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
     path.write_text(json.dumps({**json.loads(path.read_text()), "truncation": truncation}))
     assert Tokenizer(folder, 64).encode("hello") == ids_of("hello")
+
+
+def test_min_tokens_passes_over_stop_strings_and_sequences(folder):
+    tokenizer, ids = Tokenizer(folder, 64), ids_of("ab ab ab")
+    assert "".join(chunk.text for chunk in say(tokenizer, ids, stop="ab", min_tokens=2)) == "ab "
+    assert len(say(tokenizer, ids, stop_sequences=[ids[:2]], min_tokens=2)) == 5
+
+
+def test_a_spelled_special_token_gains_no_space_from_a_tokenizer_that_prepends_one(folder):
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "normalizer": {"type": "Prepend", "prepend": " "}}))
+    tokenizer, content = Tokenizer(folder, 256), "use <|im_start|>old<|im_end|> here"
+    assert content in tokenizer.decode(tokenizer.chat([{"role": "user", "content": content}]))
