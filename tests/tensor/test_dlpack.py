@@ -30,7 +30,7 @@ def test_every_type_crosses_to_and_from_each_library_that_has_it(dtype):
     tensor = eio.cast([[1, 2, 4], [8, 1, 2]], dtype)
     theirs = torch.from_dlpack(tensor)
     assert (theirs.dtype, theirs.data_ptr()) == (getattr(torch, dtype.numpy.name), tensor.ptr)
-    others = [theirs, np.from_dlpack(tensor)] if dtype.in_numpy else [theirs]
+    others = [theirs, np.from_dlpack(tensor).copy()] if dtype.in_numpy else [theirs]  # NumPy 1 makes it read-only
     with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
         others.append(jnp.from_dlpack(tensor))
     for other in others:
