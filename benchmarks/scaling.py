@@ -1,6 +1,7 @@
 """Ten times the work, against the work once: the ratio should be near 10, and the goal is 12. Memory is the peak that
 `tracemalloc` sees. The last rows time a new process, from its start to its exit."""
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -64,6 +65,7 @@ def rows() -> Iterator[Row]:
             more, once = make(10), make(1)
             yield versus(f"10 times {work}: time", "once", more, once, 12)
             yield Row(f"10 times {work}: memory", "once", peak(more), peak(once), 12, "B")
+    compileall.compile_dir(eio.__path__[0], quiet=1)  # as an install does
     numpy = on(subprocess.check_call, [sys.executable, "-c", "import numpy"])
     for code in ("import engine_io", "from engine_io import Tensor, TensorMap", "from engine_io import load_engine"):
         yield versus(

@@ -20,7 +20,7 @@ def parse_shapes(text: str) -> dict[str, tuple[int, ...]]:
     while position < len(text):
         entry = _ENTRY.match(text, position)
         if not entry:
-            raise ArgumentError(f"expected NAME:SHAPE, such as ids:1x128,mask:1x128, got {quoted(text[position:])}")
+            raise ArgumentError(f"expected NAME:SHAPE, such as ids:1x128,mask:1x128, got {quoted(text)}")
         name = entry[1] or entry[2] or entry[3].rstrip()
         if name in shapes:
             raise ArgumentError(f"{quoted(name)} is given two shapes in {quoted(text)}; keep one")
