@@ -48,7 +48,7 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self.transport = Corked(transport, self.loop)  # type: ignore[assignment]
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:  # bytes, though uvicorn's own annotation differs by version
         # Java's client offers HTTP/2 by default. The parser would take the offer as accepted, and drop the body.
         if self._head == 0 and data.find(_HTTP2_OFFER, 0, data.find(b"\r\n\r\n") + 2) > 0:
             data = data.replace(_HTTP2_OFFER, b"\r\n", 1)

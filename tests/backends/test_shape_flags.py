@@ -24,7 +24,7 @@ def test_shapes_are_read_as_trtexec_spells_them_and_written_back(text, shapes):
     [
         ("1x128", "NAME:SHAPE"),
         ("ids=1x128", "NAME:SHAPE"),
-        ("ids:1,128", 'NAME:SHAPE.*"128"'),
+        ("ids:1,128", 'NAME:SHAPE.*"ids:1,128"'),
         (":1x2", "NAME:SHAPE"),
         ("ids:", '"ids".*joined by x'),
         ("ids:-1x128", '"ids".*"-1x128"'),
