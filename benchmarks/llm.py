@@ -10,7 +10,8 @@ kernels use no AVX (it reports SSE3 alone), so its rows understate llama.cpp: on
 measured, and with quantised weights it may well win.
 
 Each FP32 peer must give our first tokens for most requests. We run `engine-io export`'s default form unless a row says
-not. The engine's time is that of `Binding.run`. Memory is the growth of a new process's resident set.
+not. The engine's time is that of `Binding.run`. Memory is the growth of a new process's resident set, without
+mapped files: the system also caches the embedding's pages, up to 113 MB, as tokens touch them.
 """
 
 from __future__ import annotations
@@ -222,7 +223,8 @@ def resident_sets():
     import onnxruntime  # noqa: F401  (the libraries are not the model's memory)
 
     def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        _, pages, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+        return (pages - of_files) * os.sysconf("SC_PAGE_SIZE")
 
     start, sizes = resident(), []
     with load(reuse=True) as llm:

@@ -1,5 +1,6 @@
 """The real SmolLM2, in four exports, against transformers."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -99,3 +100,13 @@ def test_the_chat_sample_answers_and_reuses_its_history():
     assert "Paris" in done.stdout and "Rome" in done.stdout, done.stderr
     first, second = (int(line.split()[0].strip("[")) for line in done.stdout.splitlines() if "from the cache" in line)
     assert first == 0 and second > 30
+
+
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "llm.md").read_text("utf-8")
+    (tmp_path / "smol").symlink_to(real.smol())
+    monkeypatch.chdir(tmp_path)
+    for block in re.findall(r"```python[^\n]*\n(.*?)```", page, re.DOTALL):
+        exec(block, {})
+    out = capsys.readouterr().out
+    assert "Paris" in out and f"# {out.splitlines()[-1]}" in page
