@@ -1,7 +1,7 @@
 """The cost of a call, on an 8x3x32x32 FP32 tensor and on a map of 60 tensors of 8x16. Each side is called through a
-lambda, and the time of an empty one is taken off both. The view with no checks is what Python takes to make a Tensor
-whose shape and strides are given, set against torch's `reshape`. The DLPack rows do the same exchange with torch in our
-place."""
+lambda, and the time of an empty one is taken off both. A floor is the least that Python takes for that kind of call
+with no check at all: storing a Tensor's fields, one cached look-up and a view, or one look-up in a dict. The DLPack
+rows do the same exchange with torch in our place."""
 
 from __future__ import annotations
 
@@ -13,6 +13,10 @@ from tensordict import TensorDict
 
 import engine_io as eio
 from benchmarks.timing import Row, race, versus
+from engine_io.tensor.indexing import reshaped
+from engine_io.types.dtype import DTYPES
+from engine_io.types.location import LOCATIONS
+from engine_io.types.sizes import measure_extents
 
 
 def net(work: str, peer: str, ours: Callable[[], object], theirs: Callable[[], object], goal: float | None) -> Row:
@@ -20,10 +24,35 @@ def net(work: str, peer: str, ours: Callable[[], object], theirs: Callable[[], o
     return Row(work, peer, mine - nothing, other - nothing, goal)
 
 
+class Floor:
+    __slots__ = eio.Tensor.__slots__
+    _view = eio.Tensor._view
+
+    def __init__(self, location, dtype, shape, ptr, strides=None, device=0, owner=None, readonly=False):
+        self.location, self.dtype = LOCATIONS[location], DTYPES[dtype]
+        self.shape, self.strides, _ = measure_extents(*shape)
+        self.ptr, self.device, self.owner = ptr, device, owner
+        self.readonly, self._dense = readonly, True
+        self._declared = self._array = None
+
+    def reshape(self, *shape):
+        shape, strides = reshaped(self.shape, *shape)
+        return self._view(shape, strides, 0, True)
+
+
+class FloorMap:
+    def __init__(self, items):
+        self.items = items
+
+    def __getitem__(self, name):
+        return self.items[name]
+
+
 def views() -> Iterator[Row]:
     array = np.ones((8, 3, 32, 32), "float32")
     t, p, shape, strides = eio.as_tensor(array), torch.from_numpy(array), array.shape, (3072, 1024, 32, 1)
     flat, ptr = p.view(-1), t.ptr
+    floor = Floor("cpu", "fp32", shape, ptr)
     for work, ours, theirs, goal in [
         ("make from a pointer", lambda: eio.Tensor("cpu", "fp32", shape, ptr), lambda: p.as_strided(shape, strides), 2),
         ("`t[3]`", lambda: t[3], lambda: p[3], 2),
@@ -36,7 +65,8 @@ def views() -> Iterator[Row]:
         ("`reshape(24, 1024)`", lambda: t.reshape(24, 1024), lambda: p.reshape(24, 1024), 2),
         ("`reshape(8, -1)`", lambda: t.reshape(8, -1), lambda: p.reshape(8, -1), 2),
         ("`transpose(0, 2, 3, 1)`", lambda: t.transpose(0, 2, 3, 1), lambda: p.permute(0, 2, 3, 1), 2),
-        ("a view with no checks", lambda: t._view(shape, strides, 0, True), lambda: p.reshape(24, 1024), None),
+        ("floor of making", lambda: Floor("cpu", "fp32", shape, ptr), lambda: p.as_strided(shape, strides), None),
+        ("floor of `reshape` and `transpose`", lambda: floor.reshape(24, 1024), lambda: p.reshape(24, 1024), None),
         ("adopt a NumPy array", lambda: eio.as_tensor(array), lambda: torch.from_numpy(array), None),
         ("view as NumPy", lambda: t.numpy(), lambda: p.numpy(), None),
         ("a new tensor", lambda: eio.empty(shape), lambda: torch.empty(shape), None),
@@ -55,6 +85,8 @@ def maps() -> Iterator[Row]:
     m, d = eio.TensorMap(ours), TensorDict(theirs, [8])
     yield versus("build a map", "tensordict", lambda: eio.TensorMap(ours), lambda: TensorDict(theirs, [8]), 1 / 3)
     yield net("look up a name", "tensordict", lambda: m["layer30"], lambda: d["layer30"], 1 / 3)
+    bare = FloorMap(ours)
+    yield net("floor of looking up", "tensordict", lambda: bare["layer30"], lambda: d["layer30"], None)
     yield versus("slice a map's rows", "tensordict", lambda: m.rows(2, 5), lambda: d[2:5], 1 / 3)
 
 

@@ -122,7 +122,7 @@ def python_values(values: Any, dtype: DType | None = None, cast: bool = False) -
 def _from_huge(array: Array, dtype: DType | None) -> Array:
     """Python numbers of which some are beyond int64."""
     exact = dtype is None or dtype.kind not in ("float", "complex")
-    unsigned = dtype in (None, DType.UINT64) and array.min() >= 0 and array.max() >= 2**63
+    unsigned = dtype in (None, DType.UINT64) and min(array.flat) >= 0 and max(array.flat) >= 2**63
     target = DType.FP64 if not exact else DType.UINT64 if unsigned else DType.INT64
     try:
         if not exact or all(value % 1 == 0 and target.bounds[0] <= value <= target.bounds[1] for value in array.flat):

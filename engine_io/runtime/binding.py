@@ -63,6 +63,8 @@ class Binding:
         self._lane = binder.lanes.for_binding()
         self._retire: Any = None
         self._guessed: list[str] = []
+        self._resident: set[str] = set()
+        self._values: dict[str, Value] = {}
         self._build({})
         own = self._own_outputs()
         if bound := {name: tensor for name, tensor in own.items() if self._can_bind(name, tensor)}:
@@ -125,6 +127,7 @@ class Binding:
     def _build(self, own: dict[str, Tensor]) -> None:
         """Make the frame, with the results going to the caller's memory and to `own`."""
         values, targets = gather(self._binder.backend, self._inputs, []), self._given_targets | own
+        values |= {name: self._values[name] for name in self._resident}  # arrays, so that they can move to the new slab
         plan = self._binder.planner.plan(values, targets, self._wanted, self._location, False, fixed=True)
         frame = self._lane.alone(self._lane.frame, plan, True)
         previous, self._retire = self._retire, weakref.finalize(self, self._lane.retire, frame)
@@ -136,7 +139,7 @@ class Binding:
             self._inputs[name] = frame.staged[name]
             values[name] = frame.staged[name].numpy()
         produced = self._lane.alone(self._lane.pin, frame, values, targets, resident)
-        self._frame, self._values, self._targets = frame, values, targets
+        self._frame, self._values, self._targets, self._resident = frame, values, targets, resident
         self._outputs.clear()
         pending = []
         for name in self._wanted:

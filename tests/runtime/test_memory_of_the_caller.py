@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import engine_io as eio
-from tests.runtime.models import INCREMENT, NONZERO, SCATTER, SUBTRACT, TWO_OUTPUTS, identity
+from tests.runtime.models import INCREMENT, NONZERO, SCATTER, SUBTRACT, TWO_OUTPUTS, identity, model
 from tests.runtime.test_run import OFTEN, host, rows
 
 ALIASED = {"aliases": {"present": "past"}}
@@ -226,3 +226,15 @@ def test_a_tensor_is_never_taken_for_a_stream_or_a_new_feed(load):
             binding.run(slip)
     with pytest.raises(AttributeError):
         binding.inputs = {"x": rows(2)}
+
+
+def test_a_binding_from_the_host_to_the_gpu_becomes_a_graph(sim, trt):
+    plan = trt.make_plan(model(INCREMENT), [{"x": ((0, 3), (2, 3), (30000, 3))}])
+    with eio.load_engine(plan) as engine:
+        binding = engine.bind({"x": rows(30000)}, location="gpu")
+        for _ in range(3):
+            binding.run()
+        with sim.counting() as calls:
+            binding.run()
+        assert calls == {"cuGraphLaunch": 1, "cuStreamSynchronize": 1}
+        assert_array_equal(host(binding.outputs["y"]), rows(30000) + 1)
