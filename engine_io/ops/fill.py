@@ -15,7 +15,7 @@ from engine_io.ops.create import resolve_type, uninitialised
 from engine_io.ops.logical import from_logical
 from engine_io.ops.pieces import paired_views
 from engine_io.ops.transfer import queued
-from engine_io.ops.values import as_bytes, from_values, python_values
+from engine_io.ops.values import as_bytes, python_values
 from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
@@ -94,6 +94,8 @@ def _spread(tensor: Tensor, number: Array, stream: Any) -> None:
         else:
             settle(tensor)
             ctypes.memset(tensor.ptr, pattern.pop(), tensor.nbytes)
-        return
-    element = clone(number, GPU, tensor.device, stream) if tensor.location is GPU else from_values(number)
-    copy_all([(tensor, element.broadcast_to(tensor.shape))], stream)
+    elif tensor.location is GPU:
+        copy_all([(tensor, clone(number, GPU, tensor.device, stream).broadcast_to(tensor.shape))], stream)
+    else:
+        settle(tensor)
+        tensor.numpy()[...] = number

@@ -146,8 +146,11 @@ def convert(array: Array, dtype: DType) -> Array:
     safe = dtype.holds(source) or truth or not array.size
     if not safe and dtype.kind == "int":
         _check_range(array, dtype)
-    with np.errstate(all="ignore"):
+    overflows: list[object] = []
+    with np.errstate(all="ignore", over="call", call=lambda *_: overflows.append(_)):
         result = array.astype(dtype.numpy, copy=False)
+    if source.kind == dtype.kind == "float" and dtype.in_numpy:  # NumPy reports these, which spares a second pass
+        safe = not overflows
     if not safe and dtype.kind != "int":
         _check_overflow(array, result, dtype)
     return result

@@ -75,3 +75,17 @@ def test_infinities_nans_and_the_extremes_of_integers_are_kept():
 def test_false_does_not_become_nan_in_a_type_with_no_zero():
     with pytest.raises(eio.DTypeError, match="cannot hold"):
         eio.cast(np.array([False, True]), "e8m0")
+
+
+@pytest.mark.parametrize("size", [1, 7, 10_000])
+@pytest.mark.parametrize(
+    ("source", "target", "value"),
+    [("fp64", "fp32", 1e39), ("fp64", "fp16", -7e4), ("fp32", "fp16", 65520), ("bf16", "fp16", 1e30)],
+)
+def test_an_overflow_is_found_wherever_it_stands(source, target, value, size):
+    for at in (0, size // 2, size - 1):
+        values = np.full(size, np.inf, eio.DType.of(source).numpy)
+        assert np.isinf(eio.cast(values, target).numpy()).all()
+        values[at] = value
+        with pytest.raises(eio.DTypeError, match="cannot hold"):
+            eio.cast(values, target)
