@@ -78,7 +78,11 @@ def test_the_wheel_works_bare_and_with_each_extra(checkout, home):
     assert list((home / "env").rglob("engine_io/ops/strided.cu"))
 
     build = ("build", "model.onnx", "-o", "model.plan", "--max-shapes", "x:4x3")
-    for extra, command in [("serve", ("serve", "model.onnx")), ("llm", ("generate", ".", "Hello")), ("rtx", build)]:
+    for extra, command in [
+        ("serve", ("serve", "model.onnx")),
+        ("llm", ("generate", ".", "Hello")),
+        ("tensorrt", build),
+    ]:
         message = run("env/bin/engine-io", *command, cwd=home, status=2)
         assert extra in message
         assert "Traceback" not in message
