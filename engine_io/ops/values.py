@@ -135,7 +135,7 @@ def _from_huge(array: Array, dtype: DType | None) -> Array:
 def convert(array: Array, dtype: DType) -> Array:
     """`array` as `dtype`. Floats are rounded, or cut to integers; a value outside the type's range is an error."""
     source = DType.of(array.dtype)
-    if DType.BYTES in (source, dtype) and source is not dtype:
+    if "bytes" in (source.kind, dtype.kind) and source is not dtype:
         raw = array.view(np.uint8) if source is DType.BYTES else convert(array, DType.UINT8)
         return raw.view(dtype.numpy) if dtype is DType.BYTES else convert(raw, dtype)
     if source.kind == "complex" and dtype.kind != "complex":

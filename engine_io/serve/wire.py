@@ -21,6 +21,7 @@ from engine_io.types.sizes import Shape, byte_size, measure
 
 DATATYPES = {dtype.protocol: dtype for dtype in DType if dtype.protocol and dtype is not DType.BYTES}
 _NAMES = {dtype.numpy: name for name, dtype in DATATYPES.items()}
+_FLOATS = {dtype.numpy for dtype in DATATYPES.values() if dtype.kind == "float"}
 _BOOL = DType.BOOL
 
 
@@ -107,9 +108,8 @@ def write_tensor(name: str, value: Any, binary: list[Any] | None) -> dict[str, A
 
 def _spell(flat: Array) -> bytes | str:
     """Values as a JSON list. Floats are written as doubles, which is how clients read them."""
-    if DType.of(flat.dtype).kind == "float":
+    if flat.dtype in _FLOATS:
         with np.errstate(invalid="ignore"):  # a signalling NaN
             flat = flat.astype(np.float64)
-        if not np.isfinite(flat).all():  # orjson would write null
-            return json.dumps(flat.tolist())
-    return orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY)
+    text = orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY)
+    return json.dumps(flat.tolist()) if b"n" in text else text  # orjson writes null for NaN and the infinities

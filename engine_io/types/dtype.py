@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cache
 from typing import Any
 
 import ml_dtypes as ml
@@ -107,6 +108,7 @@ class DType(Enum):
         """The bytes that `count` elements take, rounded up."""
         return byte_size(count, self.bits)
 
+    @cache
     def holds(self, other: DType) -> bool:
         """Whether this type is of `other`'s kind, and has every one of its values."""
         if self is other or self.kind != other.kind:
