@@ -1,6 +1,5 @@
 """The pytest fixtures that put a test over the doubles, or over a real GPU under `--real-gpu`."""
 
-import collections
 import functools
 import gc
 import sys
@@ -11,7 +10,6 @@ import pytest
 from engine_io.memory import trim
 from engine_io.memory.driver import forget_failure
 from tests.doubles import simulator
-from tests.doubles.cuda.streams import Event
 
 _STARTED = time.monotonic()
 _FAILED = pytest.StashKey[bool]()
@@ -65,9 +63,7 @@ def assert_clean(sim):
     sim.drain()
     contexts, sim.thread.contexts = sim.thread.contexts, []
     leaks = [] if broken else sim.leaks()  # after a sticky error, nothing can be freed
-    # engine_io keeps one event a device for the life of the process, to order its streams after the legacy one.
-    events = collections.Counter(leak.device for leak in leaks if isinstance(leak, Event))
-    leaks = [str(leak) for leak in leaks if not (isinstance(leak, Event) and events[leak.device] == 1)]
+    leaks = [str(leak) for leak in leaks]
     assert not sim.violations, "\n".join(sim.violations[:10])
     assert not unfinished_captures, "a capture was begun and never ended"
     assert not contexts, "a context was pushed and never popped"

@@ -1,4 +1,5 @@
 import copy
+import weakref
 
 import numpy as np
 import pytest
@@ -77,3 +78,11 @@ def test_defaults_never_search_for_the_nearest_name(monkeypatch):
     assert (tensors.pop("c", None), tensors.pop("b").shape, list(tensors)) == (None, (2,), ["a"])
     tensors.clear()
     assert not tensors
+
+
+def test_rebinding_a_name_lets_go_of_each_old_tensor():
+    tensors, owners = eio.TensorMap(), []
+    for _ in range(10_000):
+        tensors["x"] = array = np.ones(4)
+        owners.append(weakref.ref(array))
+    assert [owner() is not None for owner in owners] == [False] * 9_999 + [True]
