@@ -11,7 +11,7 @@ from engine_io.errors import ArgumentError, EngineIOError, TensorNameError, list
 from engine_io.memory.address import Array
 from engine_io.memory.pool import DEVICE_ALIGNMENT
 from engine_io.memory.stream import Stream
-from engine_io.ops.copy import to, writable
+from engine_io.ops.copy import on_host, writable
 from engine_io.ops.values import PYTHON_VALUES, python_values, values_of
 from engine_io.runtime.backend import Backend
 from engine_io.runtime.state import shared_memory
@@ -76,16 +76,14 @@ def _adopt(value: Any, backend: Backend, name: str) -> Value:
     return plain(value) if isinstance(value, np.ndarray | np.generic) else as_tensor(value)
 
 
+def alignment_of(tensor: Tensor) -> int:
+    """What a tensor's address must be a multiple of, for an engine to use it where it is."""
+    return DEVICE_ALIGNMENT if tensor.location is GPU else max(1, tensor.dtype.bits >> 3)
+
+
 def _placement(tensor: Tensor) -> tuple[object, ...]:
-    alignment = DEVICE_ALIGNMENT if tensor.location is GPU else max(1, tensor.dtype.bits >> 3)
-    return (
-        tensor.dtype,
-        tensor.location,
-        tensor.device,
-        tensor.contiguous,
-        tensor.ptr % alignment == 0,
-        tensor._declared,
-    )
+    aligned = tensor.ptr % alignment_of(tensor) == 0
+    return tensor.dtype, tensor.location, tensor.device, tensor.contiguous, aligned, tensor._declared
 
 
 def wait_for(stream: Any, device: int | None, values: dict[str, Value]) -> None:
@@ -99,12 +97,12 @@ def gather_shape_values(
     backend: Backend, names: list[str], values: dict[str, Value], key: list[object], stream: Any
 ) -> None:
     """Bring to the host the inputs that a GPU engine reads there. Their values decide shapes, so they join `key`."""
+    if stream is not None:
+        wait_for(stream, backend.device, values)
     for name in names:
         if (value := values.get(name)) is not None:
-            if stream is not None:
-                wait_for(stream, backend.device, values)
             if isinstance(value, Tensor):
-                value = values_of(to(value, CPU))
+                value = values_of(on_host(value))
             values[name] = value = value.copy()
             key.append(value.tobytes())
 

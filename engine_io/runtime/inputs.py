@@ -11,12 +11,12 @@ import numpy as np
 
 from engine_io.errors import DTypeError, LocationError, quoted
 from engine_io.memory.address import Array
-from engine_io.memory.pool import DEVICE_ALIGNMENT
 from engine_io.ops.copy import clone, to
+from engine_io.ops.create import LARGE
 from engine_io.ops.relayout import relayout
 from engine_io.ops.values import as_bytes, convert, from_values, readable, values_of
 from engine_io.runtime.checks import Given
-from engine_io.runtime.feed import Value
+from engine_io.runtime.feed import Value, alignment_of
 from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
@@ -24,8 +24,6 @@ from engine_io.types.layout import NCHW, Layout
 from engine_io.types.location import CPU, CPU_PINNED, GPU
 from engine_io.types.sizes import Shape
 from engine_io.types.spec import TensorSpec
-
-_DIRECT_UPLOAD = 2**18  # from here on, a pinned tensor's own upload costs less than a copy into the slab
 
 
 class Step(NamedTuple):
@@ -51,7 +49,7 @@ def obstacle(value: Value, device: int | None) -> str:
     if isinstance(value, Tensor):
         location, where, dense = value.location, value.location.label(value.device), value.contiguous
         elsewhere = location is GPU if device is None else (location, value.device) != (GPU, device)
-        alignment = max(1, value.dtype.bits >> 3) if device is None else DEVICE_ALIGNMENT
+        alignment = alignment_of(value)
         aligned = value.ptr % alignment == 0
     else:
         where, dense, elsewhere = "CPU", value.flags.c_contiguous, device is not None
@@ -67,11 +65,11 @@ def route(
     """Plan one input. Host data of up to `small` bytes is staged. The engine writes to an `overwritten` input, so that
     is never bound where it is."""
     shape = layout.memory_shape(given.shape_for(layout), spec.dtype)
-    nbytes = (prod(shape) * spec.dtype.bits + 7) >> 3
+    nbytes = spec.dtype.nbytes(prod(shape))
     steps = conversions(spec, value, given, layout)
     # Where the value is after those: a cast is done on the host.
     location = CPU if steps and steps[0].action == "cast" else given.location
-    travels_alone = location is GPU or (location is CPU_PINNED and nbytes >= _DIRECT_UPLOAD) or nbytes > small
+    travels_alone = location is GPU or (location is CPU_PINNED and nbytes >= LARGE) or nbytes > small
     if device is not None and nbytes and travels_alone:
         reason = "the engine would overwrite it" if overwritten else obstacle(value, device)
         if location is not GPU or reason:
