@@ -60,3 +60,15 @@ def test_after_a_sticky_error_every_call_says_to_restart(sim):
     for _ in range(2):
         with pytest.raises(eio.DeviceError, match=r"ILLEGAL_ADDRESS.*must restart"):
             eio.to(np.ones(1), "gpu")
+
+
+def test_only_timing_events_tell_the_time_between_them(sim):
+    stream = eio.Stream()
+    start, plain = eio.Event(timing=True).record(stream), eio.Event().record(stream)
+    eio.fill(eio.empty((1024,), "fp32", "gpu"), 0, stream)
+    end = eio.Event(timing=True).record(stream)
+    end.synchronize()
+    assert end.seconds_since(start) > 0
+    with pytest.raises(eio.DeviceError, match="cuEventElapsedTime"):
+        end.seconds_since(plain)
+    assert sim.take_violations()
