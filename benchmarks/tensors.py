@@ -24,15 +24,14 @@ def net(work: str, peer: str, ours: Callable[[], object], theirs: Callable[[], o
     return Row(work, peer, mine - nothing, other - nothing, goal)
 
 
-class Floor:
-    __slots__ = eio.Tensor.__slots__
-    _view = eio.Tensor._view
+class Floor(eio.Tensor):
+    __slots__ = ()
 
     def __init__(self, location, dtype, shape, ptr, strides=None, device=0, owner=None, readonly=False):
-        self.location, self.dtype = LOCATIONS[location], DTYPES[dtype]
-        self.shape, self.strides, _ = measure_extents(*shape)
-        self.ptr, self.device, self.owner = ptr, device, owner
-        self.readonly, self._dense = readonly, True
+        self._location, self._dtype = LOCATIONS[location], DTYPES[dtype]
+        self._shape, self._strides, _ = measure_extents(*shape)
+        self._ptr, self._device, self._owner = ptr, device, owner
+        self._readonly, self._dense = readonly, True
         self._declared = self._array = None
 
     def reshape(self, *shape):

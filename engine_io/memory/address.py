@@ -13,6 +13,9 @@ Array = np.ndarray[Any, np.dtype[Any]]
 MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 """The whole address space, for `struct` to read and write C structures in."""
 
+immortalise = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+"""Keep an object at its address for good, even while the interpreter shuts down."""
+
 _WORDS = MEMORY[: sys.maxsize & -8].cast("Q")
 _DATA = object.__basicsize__  # NumPy's ABI puts the data pointer straight after the object header
 

@@ -60,9 +60,9 @@ def pack(sizes: Iterable[int], alignment: int) -> tuple[list[int], int]:
 def window(slab: Tensor, offset: int, shape: ShapeLike, dtype: DType) -> Tensor:
     """A tensor that starts `offset` bytes into `slab`. The caller has made room for it."""
     view = slab._view((0,), (1,), 0, True)
-    view.shape, view.strides, _ = measure(shape)
-    view.dtype = dtype
-    view.ptr += offset
+    view._shape, view._strides, _ = measure(shape)
+    view._dtype = dtype
+    view._ptr += offset
     return view
 
 
@@ -80,7 +80,7 @@ def empty_together(kinds: Kinds, location: Location, device: int) -> tuple[list[
     slab, tensors = uninitialised((total,), DType.UINT8, location, device), []
     for shape, strides, offset, dtype in places:
         tensor = slab._view(shape, strides, offset, True)
-        tensor.dtype = dtype
+        tensor._dtype = dtype
         tensors.append(tensor)
     return tensors, sizes
 

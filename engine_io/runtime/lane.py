@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from engine_io.errors import DeviceError, EngineError
+from engine_io.memory.address import immortalise
 from engine_io.memory.device import Device
 from engine_io.memory.stream import Event, Stream
 from engine_io.runtime.backend import Backend
@@ -20,7 +21,6 @@ from engine_io.runtime.feed import Value
 from engine_io.runtime.frame import Frame, Produced
 from engine_io.runtime.plan import Plan
 from engine_io.runtime.slab import Slab
-from engine_io.tensor.capsule import immortalise
 from engine_io.tensor.map import TensorMap
 from engine_io.tensor.tensor import Tensor
 

@@ -24,5 +24,5 @@ class SlabCopy:
         tensors, start = {}, address_of(block)
         for name, blank, shape, dtype, offset in self._fields:
             tensors[name] = tensor = blank._view(shape, blank.strides, 0, True)
-            tensor.ptr, tensor.owner, tensor._array = start + offset, block, np.ndarray(shape, dtype, block, offset)
+            tensor._ptr, tensor._owner, tensor._array = start + offset, block, np.ndarray(shape, dtype, block, offset)
         return tensors

@@ -66,18 +66,18 @@ def from_array(array: Array) -> Tensor:
     """A Tensor on a plain NumPy array."""
     tensor, flags = _blank(Tensor), array.flags
     try:
-        tensor.dtype = VIEWABLE[array.dtype]
+        tensor._dtype = VIEWABLE[array.dtype]
     except KeyError:
         raise _unviewable(array.dtype) from None
-    tensor.shape, tensor.strides, _ = _measured(array.shape)
+    tensor._shape, tensor._strides, _ = _measured(array.shape)
     tensor._dense = flags.c_contiguous
     if not tensor._dense:
-        tensor.strides = _in_elements(tensor.shape, array.strides, array.itemsize)
-    tensor.location = CPU
-    tensor.ptr = address_of(array)
-    tensor.device = 0
-    tensor.owner = array
-    tensor.readonly = not flags.writeable
+        tensor._strides = _in_elements(tensor.shape, array.strides, array.itemsize)
+    tensor._location = CPU
+    tensor._ptr = address_of(array)
+    tensor._device = 0
+    tensor._owner = array
+    tensor._readonly = not flags.writeable
     tensor._declared = None
     tensor._array = array.view()  # its own, since the caller can reshape theirs in place
     return tensor
@@ -126,7 +126,7 @@ def from_dlpack(source: Any) -> Tensor:
     if lanes == 2:
         tensor = (tensor if rank else tensor[None]).view(dtype)
     if bare or not destructor:  # otherwise nobody else has the capsule, and it frees itself
-        tensor.owner = capsule.Consumed(held, name, start)
+        tensor._owner = capsule.Consumed(held, name, start)
     return tensor
 
 

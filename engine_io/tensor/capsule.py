@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from engine_io.errors import ExchangeError
-from engine_io.memory.address import MEMORY
+from engine_io.memory.address import MEMORY, immortalise
 from engine_io.types.sizes import Shape
 
 DLTENSOR = Struct("PiiiBBHPPQ")
@@ -45,7 +45,6 @@ def _capsule_api(name: str, result: Any, *arguments: Any) -> Any:
 name_of = _capsule_api("GetName", ctypes.c_char_p)
 _set_name = _capsule_api("SetName", ctypes.c_int, ctypes.c_char_p)
 _set_destructor = _capsule_api("SetDestructor", ctypes.c_int, ctypes.c_void_p)
-immortalise = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 _Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 _USED = {name: b"used_" + name for name in (LEGACY_NAME, VERSIONED_NAME)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import lru_cache
 from math import prod
 from operator import index as as_index
@@ -16,8 +15,6 @@ from engine_io.types.sizes import Shape, cacheable, check_rank, integers, measur
 if TYPE_CHECKING:
     from engine_io.tensor.tensor import Tensor
 
-_KEYS = frozenset({int, type(None), type(...)})  # the indices that can be looked up in a cache
-
 
 def cut(key: slice, extent: int) -> tuple[int, int, int]:
     """The start, count and step of a slice of an axis."""
@@ -29,19 +26,8 @@ def cut(key: slice, extent: int) -> tuple[int, int, int]:
     return (start, count, step) if count > 0 else (0, 0, 1)
 
 
-def index(tensor: Tensor, key: Any) -> tuple[Shape, Shape, int, tuple[Layout, Shape] | None]:
-    """The shape, strides, element offset and declared layout of `tensor[key]`."""
-    parts = key if type(key) is tuple else (key,)
-    find: Callable[..., tuple[Shape, Shape, int, bool]] = _index_again
-    for part in parts:
-        if type(part) not in _KEYS:
-            find = _index
-            break
-    shape, strides, offset, same_axes = find(tensor.shape, tensor.strides, parts)
-    return shape, strides, offset, _layout_after(tensor, shape, strides) if same_axes and tensor._declared else None
-
-
-def _index(whole: Shape, steps: Shape, parts: tuple[Any, ...]) -> tuple[Shape, Shape, int, bool]:
+def indexed(whole: Shape, steps: Shape, parts: tuple[Any, ...]) -> tuple[Shape, Shape, int, bool]:
+    """The shape, strides and element offset that a key's `parts` give, and whether each axis is still in its place."""
     shape, strides = list(whole), list(steps)
     offset = axis = 0  # `axis` counts in the result, which the parts so far have already changed
     same_axes, skipped = True, False
@@ -70,7 +56,9 @@ def _index(whole: Shape, steps: Shape, parts: tuple[Any, ...]) -> tuple[Shape, S
     return tuple(shape), tuple(strides), offset, same_axes
 
 
-_index_again = lru_cache(maxsize=4096)(_index)
+indexed_again = lru_cache(maxsize=4096)(indexed)
+HASHED = frozenset({int, type(None), type(...)})
+"""The types of the parts that `indexed_again` can look up."""
 
 
 def _position(part: Any, extent: int) -> int:
@@ -83,7 +71,7 @@ def _position(part: Any, extent: int) -> int:
     return int(part % extent)
 
 
-def _layout_after(tensor: Tensor, shape: Shape, strides: Shape) -> tuple[Layout, Shape] | None:
+def layout_after(tensor: Tensor, shape: Shape, strides: Shape) -> tuple[Layout, Shape] | None:
     """A layout outlives slicing that leaves C, and any padded row, whole and in order."""
     assert tensor._declared
     layout, logical = tensor._declared

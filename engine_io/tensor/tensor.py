@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ctypes import c_void_p
 from math import prod
 from operator import index
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from engine_io.limits import MAX_BYTES
 from engine_io.memory.address import Array, array_at
 from engine_io.tensor import dlpack, indexing
 from engine_io.tensor.cuda_array import describe
-from engine_io.tensor.indexing import cut, permuted, reshaped
+from engine_io.tensor.fields import Fields, read_only
+from engine_io.tensor.indexing import HASHED, cut, indexed, indexed_again, permuted, reshaped
 from engine_io.types.dtype import DTYPES, DType
 from engine_io.types.layout import NCHW, Layout
 from engine_io.types.location import GPU, LOCATIONS, Location
@@ -36,29 +37,23 @@ _blank = object.__new__
 _Slice, _REST = slice, slice(1, None)
 
 
-class Tensor:
-    """A view of the memory at `ptr`. It never allocates, frees or reads that memory, and no attribute may be assigned.
+class Tensor(Fields):
+    """A view of the memory at `ptr`. It never allocates, frees or reads that memory, and no attribute can be assigned.
 
     `owner` is whatever keeps the memory alive; every view and export holds it too. `strides` count elements.
     `shape` describes memory; with a `layout`, `logical_shape` is (N, C, ...), and a padded one needs `channels`.
     """
 
-    __slots__ = (
-        "__weakref__", "_array", "_declared", "_dense", "device", "dtype", "location", "owner", "ptr", "readonly",
-        "shape", "strides",
-    )  # fmt: skip
+    __slots__ = ()
 
-    location: Location
-    dtype: DType
-    shape: Shape
-    strides: Shape
-    ptr: int
-    device: int
-    owner: Any
-    readonly: bool
-    _dense: bool  # True where it is known to be contiguous; False says nothing
-    _declared: tuple[Layout, Shape] | None  # the layout and the logical shape
-    _array: Array | None  # the same view for NumPy, once it has been asked for
+    location: Final[Location] = read_only("location")
+    dtype: Final[DType] = read_only("dtype")
+    shape: Final[Shape] = read_only("shape")
+    strides: Final[Shape] = read_only("strides")
+    ptr: Final[int] = read_only("ptr")
+    device: Final[int] = read_only("device")
+    owner: Final[Any] = read_only("owner")
+    readonly: Final[bool] = read_only("readonly")
 
     def __init__(
         self,
@@ -74,23 +69,24 @@ class Tensor:
         readonly: bool = False,
     ) -> None:
         try:
-            self.location, self.dtype = LOCATIONS[location], DTYPES[dtype]
-            self.shape, self.strides, size = measure_extents(*shape)  # type: ignore[misc]
+            self._location = LOCATIONS[location]
+            self._dtype = DTYPES[dtype]
+            self._shape, self._strides, size = measure_extents(*shape)  # type: ignore[misc]
         except (KeyError, TypeError):
-            self.location, self.dtype = Location.of(location), DType.of(dtype)
-            self.shape, self.strides, size = measure(shape)
-        self.ptr = ptr if type(ptr) is int else _address(ptr)
-        self.device = device if type(device) is int and device >= 0 else _device_index(device)
-        self.owner = owner.owner if type(owner) is Tensor else owner
-        self.readonly = readonly
-        self._dense = strides is None
+            self._location, self._dtype = Location.of(location), DType.of(dtype)
+            self._shape, self._strides, size = measure(shape)
+        self._ptr = ptr = ptr if type(ptr) is int else _address(ptr)
+        self._device = device if type(device) is int and device >= 0 else _device_index(device)
+        self._owner = owner if owner is None or type(owner) is not Tensor else owner.owner
+        self._readonly = readonly
+        self._dense = True
         self._declared = self._array = None
         if strides is not None:
-            self.strides = integers(strides, "strides")
+            self._strides, self._dense = integers(strides, "strides"), False
             if len(self.strides) != len(self.shape):
                 raise ShapeError(f"shape {self.shape} needs {len(self.shape)} strides, got {self.strides}")
             indexing.check_packing(self, self.shape, self.strides)
-        if strides is not None or not (0 < self.ptr < _ROOMY and size < _ROOMY):
+        if strides is not None or not (0 < ptr < 2**58 and size < 2**29):  # within those, nothing can overflow
             self._check_span(size)
         if layout is not None or channels is not None:
             self._declared = self.with_layout(layout, channels=channels)._declared
@@ -105,16 +101,16 @@ class Tensor:
     def _view(self, shape: Shape, strides: Shape, offset: int, dense: bool) -> Tensor:
         """A view `offset` elements on, with no layout. The caller has checked the bounds."""
         view = _blank(Tensor)
-        view.dtype = dtype = self.dtype
+        view._dtype = dtype = self.dtype
         if dtype.packed:
             indexing.check_packing(self, shape, strides, offset)
-        view.location = self.location
-        view.shape = shape
-        view.strides = strides
-        view.ptr = self.ptr + (offset * dtype.bits >> 3) if offset else self.ptr
-        view.device = self.device
-        view.owner = self.owner
-        view.readonly = self.readonly
+        view._location = self.location
+        view._shape = shape
+        view._strides = strides
+        view._ptr = self.ptr + (offset * dtype.bits >> 3) if offset else self.ptr
+        view._device = self.device
+        view._owner = self.owner
+        view._readonly = self.readonly
         view._dense = dense
         view._declared = view._array = None
         return view
@@ -173,9 +169,16 @@ class Tensor:
             elif type(key) is _Slice and key.step is None:
                 start, count, _ = cut(key, shape[0])
                 return self._view((count,) + shape[_REST], strides, start * strides[0], self._dense)
-        shape, strides, offset, declared = indexing.index(self, key)
+        parts = key if type(key) is tuple else (key,)
+        for part in parts:
+            if type(part) not in HASHED:
+                shape, strides, offset, same_axes = indexed(shape, strides, parts)
+                break
+        else:
+            shape, strides, offset, same_axes = indexed_again(shape, strides, parts)
         view = self._view(shape, strides, offset, False)
-        view._declared = declared
+        if same_axes and self._declared:
+            view._declared = indexing.layout_after(self, shape, strides)
         return view
 
     def slice(self, shape: ShapeLike, offset: int = 0) -> Tensor:
@@ -230,8 +233,8 @@ class Tensor:
             view._declared = self._declared
         else:
             view = self._view(self.shape, self.strides, 0, False)
-            view.shape, view.strides = indexing.rescale(self, dtype)
-        view.dtype = dtype
+            view._shape, view._strides = indexing.rescale(self, dtype)
+        view._dtype = dtype
         return view
 
     def broadcast_to(self, shape: ShapeLike) -> Tensor:
@@ -239,7 +242,7 @@ class Tensor:
         target, _, size = measure(shape)
         self.dtype.nbytes(size)
         view = self._view(target, indexing.broadcast(self, target), 0, False)
-        view.readonly = True
+        view._readonly = True
         return view
 
     def with_layout(
@@ -357,7 +360,6 @@ class Tensor:
         return f"shape {self.shape} with strides {self.strides}"
 
 
-_ROOMY = MAX_BYTES >> 5  # from an address below this, fewer elements than this cannot overflow
 _NUMBERS = (int, float, complex, list, tuple)
 _COPY_IT = "make a contiguous copy with engine_io.clone(tensor)"
 

@@ -245,3 +245,14 @@ def test_an_extent_in_a_scalar_tensor_is_read_on_every_call(adopt):
 def test_a_ctypes_pointer_is_an_address():
     array = np.float32([1, 2])
     assert eio.Tensor("cpu", "fp32", (2,), array.ctypes.data_as(ctypes.c_void_p), owner=array).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["location", "dtype", "shape", "strides", "ptr", "device", "owner", "readonly"])
+def test_an_attribute_cannot_be_assigned_or_deleted(name):
+    tensor, other = eio.as_tensor(np.arange(6).reshape(2, 3)), eio.full((3, 2), 1)
+    before = getattr(tensor, name)
+    with pytest.raises(AttributeError, match="readonly"):
+        setattr(tensor, name, getattr(other, name))
+    with pytest.raises(AttributeError, match="readonly"):
+        delattr(tensor, name)
+    assert getattr(tensor, name) is before and tensor.tolist() == [[0, 1, 2], [3, 4, 5]]
