@@ -75,7 +75,7 @@ def test_the_wheel_works_bare_and_with_each_extra(checkout, home):
     (home / "script.py").write_text(USERS_SCRIPT)
     assert run("env/bin/python", "script.py", cwd=home) == "50.0\n"
     run(sys.executable, "-m", "mypy", "--strict", "--python-executable", "env/bin/python", "script.py", cwd=home)
-    assert list((home / "env").rglob("engine_io/ops/strided.cu"))
+    assert list((home / "env").rglob("engine_io/ops/strided/kernel.cu"))
 
     build = ("build", "model.onnx", "-o", "model.plan", "--max-shapes", "x:4x3")
     for extra, command in [

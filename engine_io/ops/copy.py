@@ -14,7 +14,7 @@ import numpy as np
 from engine_io.errors import ArgumentError, DTypeError, ShapeError
 from engine_io.memory.address import array_at
 from engine_io.ops.create import LARGE, empty_together, uninitialised, window
-from engine_io.ops.strided import copy_on_host, move_bytes
+from engine_io.ops.strided.copy import copy_on_host, move_bytes
 from engine_io.ops.transfer import queued
 from engine_io.ops.values import PYTHON_VALUES, as_bytes, as_named, python_values, readable, readable_all
 from engine_io.tensor.adopt import as_tensor

@@ -7,7 +7,7 @@ import numpy as np
 from engine_io.memory.address import Array
 from engine_io.ops.copy import on_host
 from engine_io.ops.pieces import paired_views
-from engine_io.ops.strided import copy_on_host
+from engine_io.ops.strided.copy import copy_on_host
 from engine_io.ops.values import from_values, values_of
 from engine_io.tensor.adopt import from_array
 from engine_io.tensor.tensor import Tensor

@@ -9,7 +9,7 @@ from typing import Any
 from engine_io.memory.device import Device
 from engine_io.memory.stream import Stream
 from engine_io.ops.create import uninitialised
-from engine_io.ops.strided import copy_on_device, copy_on_host
+from engine_io.ops.strided.copy import copy_on_device, copy_on_host
 from engine_io.tensor.ordering import leave, order, overlap
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import CPU, CPU_PINNED, GPU, Location

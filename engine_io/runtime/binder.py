@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from engine_io.errors import ArgumentError, EngineError, quoted
 from engine_io.runtime.backend import Backend
-from engine_io.runtime.family import Family
-from engine_io.runtime.feed import Value, gather, gather_shape_values, gather_targets
-from engine_io.runtime.lane import MOST_PLANS, Lanes, closed_error
-from engine_io.runtime.plan import Plan
-from engine_io.runtime.planner import Planner
+from engine_io.runtime.closing import closed_error
+from engine_io.runtime.execution.lanes import Lanes
+from engine_io.runtime.planning.cache import PlanCache
+from engine_io.runtime.planning.feed import Value, gather, gather_shape_values, gather_targets
+from engine_io.runtime.planning.plan import Plan
+from engine_io.runtime.planning.planner import Planner
 from engine_io.tensor.map import TensorMap, deferred_map
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import Location
 
-_T = TypeVar("_T")
-Key = tuple[Any, ...]
-Job = tuple[Key, Plan, dict[str, Value], dict[str, Tensor], Any]
-"""A run that has passed its checks: the arguments of `Binder.execute`."""
+Job = tuple[Plan, dict[str, Value], dict[str, Tensor]]
+"""A run that has passed its checks: its plan, its inputs, and the memory that `out=` names."""
 
 
 class Binder:
@@ -31,10 +29,7 @@ class Binder:
         self.backend = backend
         self.planner = Planner(backend, check_dims)
         self.lanes = Lanes(backend, lanes, graphs)
-        self._plans: dict[Key, Plan] = {}
-        self._families: dict[Key, Family] = {}
-        self._planning = threading.RLock()
-        self._closed = False
+        self._cache = PlanCache(self.planner)
 
     def prepare(
         self, feed: Any, outputs: Iterable[str] | None, out: Any, location: Location | str, stream: Any, cast: bool
@@ -49,33 +44,19 @@ class Binder:
         targets = {} if out is None else gather_targets(self.backend, out, values, parts)
         key = tuple(parts)
         try:
-            plan = self._plans.get(key)
+            plan = self._cache.plans.get(key) or self._cache.of_family(key, parts)
         except TypeError:
             raise ArgumentError(f"expected names, got outputs={quoted(outputs)}, location={quoted(location)}") from None
-        if plan:
-            return key, plan, values, targets, stream
-        kind = family = None
-        if out is None and self.backend.device is None:
-            extents = [extent for shape in key[4::3] for extent in shape]
-            parts[4::3] = map(len, key[4::3])
-            family = self._families.get(kind := tuple(parts))
-            plan = family.plan_for(extents) if family else None
         if not plan:
-            if self._closed:
+            if self._cache.closed:
                 raise closed_error()
-            plan = self.planner.plan(values, targets, outputs, location, cast)
-            if family:
-                plan.runs_to_guess = min(1, plan.runs_to_guess)
-            elif kind and plan.direct and not plan.converting:
-                relative = replace(plan, runs_to_guess=0)
-                self._remember(self._families, kind, Family(relative, self.backend.inputs, self.planner.check_dims))
-            self._remember(self._plans, key, plan)
-        return key, plan, values, targets, stream
+            plan = self.planner.plan(values, targets, outputs, location, cast, key)
+            self._cache.add(plan)
+        return plan, values, targets
 
-    def execute(
-        self, key: Key, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor], stream: Any
-    ) -> TensorMap:
-        """Run a job."""
+    def execute(self, job: Job, stream: Any = None) -> TensorMap:
+        """Convert the inputs, run, and hand back outputs that the caller owns."""
+        plan, values, targets = job
         if stream is not None or plan.converting:
             values = plan.convert(values, stream, self.backend.device)
         if plan.direct:
@@ -89,22 +70,20 @@ class Binder:
             except EngineError:
                 if not (self.backend.repeatable and plan.presumes):
                     raise
-                return self._without_presuming(key, plan, values, targets)
+                return self._without_presuming(plan, values, targets)
         if plan.runs_to_guess:
-            self._learn(key, plan, result)
+            self._learn(plan, result)
         return result
 
-    def _learn(self, key: Key, plan: Plan, result: TensorMap) -> None:
+    def _learn(self, plan: Plan, result: TensorMap) -> None:
         """Once a plan has proved common, bind its small outputs in advance, at the shapes that they have now."""
         plan.runs_to_guess = left = max(0, plan.runs_to_guess - 1)
         if not left:
             seen = {name: tensor.shape for name, tensor in result.items() if name not in plan.targets}
             if guesses := self.planner.guesses(plan, seen):
-                self._remember(self._plans, key, replace(plan, guesses=guesses, direct=None))
+                self._cache.add(replace(plan, guesses=guesses, direct=None))
 
-    def _without_presuming(
-        self, key: Key, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor]
-    ) -> TensorMap:
+    def _without_presuming(self, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor]) -> TensorMap:
         """Run again with outputs that the backend allocates. If that works, a presumed shape was wrong."""
         detoured = {name: each._replace(detour="the model misstates its shape") for name, each in plan.targets.items()}
         cautious = replace(plan, guesses={}, targets=detoured, runs_to_guess=0)
@@ -113,24 +92,11 @@ class Binder:
         if plan.guesses:
             wrong = [name for name, shape in plan.guesses.items() if result[name].shape != shape]
             self.planner.unguessable.update(wrong or plan.guesses)
-            self._forget()
+            self._cache.clear()
         else:
-            self._remember(self._plans, key, cautious)
+            self._cache.add(cautious)
         return result
 
-    def _remember(self, cache: dict[Key, _T], key: Key, value: _T) -> None:
-        with self._planning:
-            if len(cache) >= MOST_PLANS:
-                del cache[next(iter(cache))]
-            if not self._closed:
-                cache[key] = value
-
-    def _forget(self) -> None:
-        with self._planning:
-            self._plans.clear()
-            self._families.clear()
-
     def close(self) -> None:
-        self._closed = True
-        self._forget()
+        self._cache.close()
         self.lanes.close()

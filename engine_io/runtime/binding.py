@@ -12,12 +12,12 @@ from engine_io.ops.copy import clone, copy
 from engine_io.ops.create import uninitialised
 from engine_io.ops.values import readable
 from engine_io.runtime.binder import Binder
-from engine_io.runtime.checks import as_declared
-from engine_io.runtime.feed import Value, gather
-from engine_io.runtime.inputs import obstacle
-from engine_io.runtime.lane import closed_error
-from engine_io.runtime.outputs import Place
-from engine_io.runtime.plan import Plan
+from engine_io.runtime.closing import closed_error
+from engine_io.runtime.execution.outputs import Place
+from engine_io.runtime.planning.checks import as_declared
+from engine_io.runtime.planning.feed import Value, gather
+from engine_io.runtime.planning.inputs import obstacle
+from engine_io.runtime.planning.plan import Plan
 from engine_io.tensor.map import TensorMap
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW
@@ -54,7 +54,7 @@ class Binding:
         cast: bool,
         owner: object,
     ) -> None:
-        _, plan, values, self._given_targets, _ = binder.prepare(feed, outputs, out, location, None, cast)
+        plan, values, self._given_targets = binder.prepare(feed, outputs, out, location, None, cast)
         self._binder, self._owner = binder, owner
         self._wanted, self._location = plan.wanted, plan.location
         self._inputs, self._copied = self._own_inputs(feed, plan, values)
@@ -122,14 +122,14 @@ class Binding:
         return in_place or outlet.place is not Place.BACKEND
 
     def _plain_run(self, outputs: Iterable[str], out: dict[str, Tensor] | None) -> TensorMap:
-        return self._binder.execute(*self._binder.prepare(self._inputs, outputs, out, self._location, None, False))
+        return self._binder.execute(self._binder.prepare(self._inputs, outputs, out, self._location, None, False))
 
     def _build(self, own: dict[str, Tensor]) -> None:
         """Make the frame, with the results going to the caller's memory and to `own`."""
         values, targets = gather(self._binder.backend, self._inputs, []), self._given_targets | own
         values |= {name: self._values[name] for name in self._resident}  # arrays, so that they can move to the new slab
         plan = self._binder.planner.plan(values, targets, self._wanted, self._location, False, fixed=True)
-        frame = self._lane.alone(self._lane.frame, plan, True)
+        frame = self._lane.alone(self._lane.private_frame, plan)
         previous, self._retire = self._retire, weakref.finalize(self, self._lane.retire, frame)
         if previous:
             previous()

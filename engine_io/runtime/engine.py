@@ -13,10 +13,10 @@ from engine_io.memory.stream import Event, Stream
 from engine_io.runtime.backend import Backend
 from engine_io.runtime.binder import Binder, Job
 from engine_io.runtime.binding import Binding
-from engine_io.runtime.checks import Given, check_names
+from engine_io.runtime.closing import as_finalizer
 from engine_io.runtime.explain import Treatment, explain
-from engine_io.runtime.lane import as_finalizer
 from engine_io.runtime.pending import Pending, Workers
+from engine_io.runtime.planning.checks import Given, check_names
 from engine_io.tensor.map import TensorMap
 from engine_io.types.location import CPU, GPU, Location
 from engine_io.types.spec import TensorSpec
@@ -29,6 +29,8 @@ _CONTEXTS_ON_THE_HOST = 32
 
 class Engine:
     """A model that `load_engine` has loaded. Any number of threads may use it at once."""
+
+    _binding_type = Binding
 
     def __init__(
         self, backend: Backend, contexts: int | None = None, graphs: bool = True, check_dims: bool = True
@@ -60,8 +62,8 @@ class Engine:
         input in place. `cast` allows conversions that round. The run starts after the work now on `stream`. It waits
         for its results, unless there is a `stream` and they all stay on the GPU: then that stream waits for them.
         """
-        binder = self._binder
-        return binder.execute(*binder.prepare(feed, outputs, out, location, stream, cast))
+        job = self._binder.prepare(feed, outputs, out, location, stream, cast)
+        return self._binder.execute(job, stream)
 
     def submit(
         self,
@@ -74,14 +76,14 @@ class Engine:
     ) -> Pending:
         """`run`, without waiting. Names, types and shapes are checked at once. The feed's memory must not change until
         the run is done."""
-        key, plan, values, targets, _ = self._binder.prepare(feed, outputs, out, location, stream, cast)
+        job = self._binder.prepare(feed, outputs, out, location, stream, cast)
         ready = None if stream is None else Event(self.device).record(Stream.of(stream, self.device))
-        return self._workers.submit(partial(self._run_when, ready, (key, plan, values, targets, None)))
+        return self._workers.submit(partial(self._run_when, ready, job))
 
     def _run_when(self, ready: Event | None, job: Job) -> TensorMap:
         if ready:
             ready.synchronize()
-        return self._binder.execute(*job)
+        return self._binder.execute(job)
 
     def bind(
         self,
@@ -94,7 +96,7 @@ class Engine:
         """Check a run once and fix its memory. The binding shares the feed's state, and its Tensors that are pinned or
         that the engine can read where they are; it copies the rest. On ONNX Runtime one trial run finds the shapes of
         the outputs, unless the run would change state."""
-        return Binding(self._binder, feed, out, outputs, location, cast, owner=self)
+        return self._binding_type(self._binder, feed, out, outputs, location, cast, owner=self)
 
     def check(self, feed: Mapping[str, Any], cast: bool = False) -> None:
         """Raise what `run` would raise before it ran, for a feed or for a TensorMap's `signature()`."""
@@ -102,7 +104,7 @@ class Engine:
             check_names(self.inputs, feed)
             self._binder.planner.check({name: _given(name, each) for name, each in feed.items()}, {}, cast)
             return
-        _, plan, values, _, _ = self._binder.prepare(feed, None, None, CPU, None, cast)
+        plan, values, _ = self._binder.prepare(feed, None, None, CPU, None, cast)
         for name, steps in plan.converting.items():
             plan.apply(name, [step for step in steps if step.action == "cast"], values[name], None)
 
@@ -115,9 +117,9 @@ class Engine:
         cast: bool = False,
     ) -> list[Treatment]:
         """What the next such `run` would do with each tensor, and why. Nothing is run."""
-        _, plan, values, _, _ = self._binder.prepare(feed, outputs, out, location, None, cast)
+        plan, values, _ = self._binder.prepare(feed, outputs, out, location, None, cast)
         lane = self._binder.lanes.free()
-        outlets = lane.alone(lambda: lane.frames.get(plan) or lane.frame(plan)).outlets
+        outlets = lane.alone(lane.shared_frame, plan).outlets
         return explain(plan, feed, values, outlets, self._binder.backend.device)
 
     def close(self) -> None:

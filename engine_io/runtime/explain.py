@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine_io.ops.values import PYTHON_VALUES
-from engine_io.runtime.feed import Value
-from engine_io.runtime.inputs import obstacle
-from engine_io.runtime.outputs import Outlet, Place
-from engine_io.runtime.plan import Plan
+from engine_io.runtime.execution.outputs import Outlet, Place
+from engine_io.runtime.planning.feed import Value
+from engine_io.runtime.planning.inputs import obstacle
+from engine_io.runtime.planning.plan import Plan
 from engine_io.types.layout import NCHW
 from engine_io.types.location import GPU
 

@@ -8,7 +8,6 @@ from types import MappingProxyType
 from typing import Any, TypeVar
 
 from engine_io.memory.stream import Event
-from engine_io.runtime.backend import Backend
 from engine_io.runtime.binder import Job
 from engine_io.runtime.binding import Binding
 from engine_io.runtime.engine import Engine
@@ -20,18 +19,20 @@ from engine_io.types.location import CPU, Location
 _T = TypeVar("_T")
 
 
+class _RecordingBinding(Binding):
+    watch: Callable[..., TensorMap]
+
+    def run(self, stream: Any = None) -> TensorMap:
+        return self.watch(partial(super().run, stream), stream=stream)
+
+
 class RecordingEngine(Engine):
     """An Engine whose runs, submitted runs and bindings all pass by a `Recorder`."""
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        backend: Backend,
-        contexts: int | None = None,
-        graphs: bool = True,
-        check_dims: bool = True,
-    ) -> None:
-        super().__init__(backend, contexts, graphs, check_dims)
+    _binding_type = _RecordingBinding
+
+    def __init__(self, recorder: Recorder, *args: Any) -> None:
+        super().__init__(*args)
         self._recorder = recorder
 
     def run(
@@ -52,19 +53,14 @@ class RecordingEngine(Engine):
     def _run_when(self, ready: Event | None, job: Job) -> TensorMap:
         if ready:
             ready.synchronize()
-        _, _, values, targets, _ = job
+        _, values, targets = job
         return self._recorder.watch(partial(super()._run_when, None, job), self.inputs, values, bool(targets), None)
 
     def bind(
-        self,
-        feed: Mapping[str, Any],
-        out: Mapping[str, Any] | None = None,
-        outputs: Iterable[str] | None = None,
-        location: Location | str = CPU,
-        cast: bool = False,
+        self, feed: Mapping[str, Any], out: Mapping[str, Any] | None = None, *args: Any, **options: Any
     ) -> Binding:
-        bind = partial(_RecordingBinding, self._binder, feed, out, outputs, location, cast, owner=self)
-        binding = self._unless_refused(bind, feed)
+        binding = self._unless_refused(partial(super().bind, feed, out, *args, **options), feed)
+        assert isinstance(binding, _RecordingBinding)
         binding.watch = partial(self._recorder.watch, specs=self.inputs, feed=binding.inputs, writes=bool(out))
         return binding
 
@@ -74,10 +70,3 @@ class RecordingEngine(Engine):
         except Exception as error:
             self._recorder.failed(self.inputs, feed, error)
             raise
-
-
-class _RecordingBinding(Binding):
-    watch: Callable[..., TensorMap]
-
-    def run(self, stream: Any = None) -> TensorMap:
-        return self.watch(partial(super().run, stream), stream=stream)

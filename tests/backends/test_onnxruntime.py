@@ -230,3 +230,20 @@ def test_a_speech_model_whose_length_depends_on_values():
         np.testing.assert_allclose(audio, session.run(None, feed)[0], atol=1e-5)
         lengths.add(audio.size)
     assert len(lengths) > 1
+
+
+def test_shapes_that_never_repeat_are_each_checked_as_the_first_was():
+    text = "g (float[n, 2] a, float[n, m] b, float[] c) => (float[n, m] y, float[] z) { y = Abs(b)  z = Neg(c) }"
+    engine, random = eio.load_engine(model(text).SerializeToString()), np.random.default_rng(0)
+    verdicts = set()
+    for _ in range(400):
+        shapes = [tuple(random.integers(1, 4, random.choice([1, 2, 2, 2, 2, 3])).tolist()) for _ in "abc"]
+        feed = {name: np.ones(shape, np.float32) for name, shape in zip("abc", shapes, strict=True)}
+        a, b, c = shapes
+        verdicts.add(fits := len(a) == len(b) == 2 and a[1] == 2 and a[0] == b[0])
+        if fits:
+            assert [tensor.shape for tensor in engine.run(feed).values()] == [b, c]
+        else:
+            with pytest.raises(eio.ShapeError):
+                engine.run(feed)
+    assert verdicts == {True, False}

@@ -5,8 +5,8 @@ import pytest
 
 import engine_io as eio
 from engine_io.memory.kernel import compile_cubin
-from engine_io.ops import tiling
-from engine_io.ops.strided import copy_on_host
+from engine_io.ops.strided import tiling
+from engine_io.ops.strided.copy import copy_on_host
 from tests.doubles.cuda.strided_kernel import run_grid
 from tests.places import assert_same, noise
 

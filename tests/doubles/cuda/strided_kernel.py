@@ -37,7 +37,7 @@ extern "C" void run_grid(const Copy* copy, unsigned blocks, unsigned threads) {{
 @functools.cache
 def run_grid():
     """`run_grid()(argument, blocks, threads)` runs the kernel on host addresses."""
-    from engine_io.ops import tiling
+    from engine_io.ops.strided import tiling
 
     with tempfile.TemporaryDirectory() as folder:
         command = ["g++", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", "-o", f"{folder}/kernel.so", "-xc++", "-"]
@@ -46,7 +46,7 @@ def run_grid():
 
 
 def body(launch):
-    from engine_io.ops.tiling import AXIS, MOST_AXES, POINTERS, SIZES
+    from engine_io.ops.strided.tiling import AXIS, MOST_AXES, POINTERS, SIZES
 
     (argument,) = launch.params
     word, rank = SIZES.unpack_from(argument, POINTERS.size)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from engine_io.memory.pool import DEVICE_ALIGNMENT, HOST_ALIGNMENT
 from engine_io.ops.create import pack, uninitialised
-from engine_io.runtime.outputs import Outlet, Place
-from engine_io.runtime.plan import Plan
+from engine_io.runtime.execution.outputs import Outlet, Place
+from engine_io.runtime.planning.plan import Plan
 from engine_io.types.dtype import DType
 from engine_io.types.location import CPU, CPU_PINNED, GPU
 

@@ -2,43 +2,41 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from engine_io.memory import inflight
 from engine_io.memory.address import address_of
 from engine_io.ops.create import empty_map, window
 from engine_io.ops.values import as_bytes, readable
-from engine_io.runtime.backend import Call
-from engine_io.runtime.checks import wrong_target
-from engine_io.runtime.feed import Value
-from engine_io.runtime.outputs import Outlet, Place, place_outputs
-from engine_io.runtime.plan import Plan
-from engine_io.runtime.results import SlabCopy
-from engine_io.runtime.slab import Slab, SlabLayout
+from engine_io.runtime.backend import Backend, Call
+from engine_io.runtime.execution.outputs import Outlet, Place, place_outputs
+from engine_io.runtime.execution.results import SlabCopy
+from engine_io.runtime.execution.slab import Slab, SlabLayout
+from engine_io.runtime.planning.checks import wrong_target
+from engine_io.runtime.planning.feed import Value
+from engine_io.runtime.planning.plan import Plan
 from engine_io.tensor.map import TensorMap, deferred_map
 from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW
 from engine_io.types.location import CPU, GPU
 
-if TYPE_CHECKING:
-    from engine_io.runtime.lane import Lane
-
 Produced = dict[str, Tensor]
 """Outputs, where the engine wrote them."""
 
 
 class Frame:
-    """A backend's call, with its small tensors bound for good in a slab: the lane's, or if `private` its own. The
+    """A backend's call, with its small tensors bound for good in a slab: one that is `shared`, or else its own. The
     others are bound on each run. It is used by whoever has its lane."""
 
     _may_return_early = False
 
-    def __init__(self, lane: Lane, plan: Plan, call: Call, private: bool) -> None:
-        self.plan, self._call, self._device = plan, call, lane.backend.device
-        self.outlets = outlets = place_outputs(lane.backend, plan, call.shapes)
+    def __init__(self, backend: Backend, plan: Plan, call: Call, shared: Callable[[int], Slab] | None) -> None:
+        self.plan, self._call, self._device = plan, call, backend.device
+        self.outlets = outlets = place_outputs(backend, plan, call.shapes)
         self._layout = layout = SlabLayout(plan, outlets, self._device)
-        self._slab = slab = Slab(layout.size, self._device) if private else lane.slab(layout.size)
+        self._slab = slab = shared(layout.size) if shared else Slab(layout.size, self._device)
         self.staged: dict[str, Tensor] = {}
         """The slab's place for each staged input."""
         self._produced: Produced = {}
@@ -57,9 +55,9 @@ class Frame:
         self._fresh = {n: (o.memory_shape, o.spec.dtype) for n, o in outlets.items() if o.place is Place.FRESH}
         self._reader = None
         if all(self._comes_as_array(outlets[name]) for name in plan.wanted):
-            results = slab.host[layout.download.start : layout.download.stop]
-            self._results = results.numpy()
-            self._reader = SlabCopy({name: self._produced[name] for name in plan.wanted}, results.ptr)
+            wanted, span = {name: self._produced[name] for name in plan.wanted}, layout.download
+            source = slab.host[span.start : span.stop] if len(wanted) > 1 else wanted[plan.wanted[0]]
+            self._results, self._reader = source.numpy(), SlabCopy(wanted, source)
 
     def _comes_as_array(self, outlet: Outlet) -> bool:
         """Whether a copy of the slab's bytes is all that the caller needs of an output."""

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from engine_io.errors import EngineIOError, naming
 from engine_io.memory.address import Array
-from engine_io.runtime.feed import Value, wait_for
-from engine_io.runtime.inputs import Route, Step
+from engine_io.runtime.planning.feed import Key, Value, wait_for
+from engine_io.runtime.planning.inputs import Route, Step
 from engine_io.tensor.map import NamedArrays
 from engine_io.types.location import Location
 from engine_io.types.sizes import Shape
 
+MOST_PLANS = 256
 RUNS_BEFORE_A_GUESS = 8  # about where fixing a host plan's memory has paid for itself
 
 
@@ -30,6 +31,7 @@ class Target(NamedTuple):
 class Plan:
     """How to run feeds of one signature."""
 
+    key: Key
     profile: int
     shapes: dict[str, Shape]
     """The logical shape of each input."""

@@ -14,13 +14,18 @@ from engine_io.memory.stream import Stream
 from engine_io.ops.copy import on_host, writable
 from engine_io.ops.values import PYTHON_VALUES, python_values, values_of
 from engine_io.runtime.backend import Backend
-from engine_io.runtime.state import shared_memory
+from engine_io.runtime.planning.state import shared_memory
 from engine_io.tensor.adopt import as_tensor, plain
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import CPU, GPU
 
 Value = Array | Tensor
 """An input: an array where NumPy can say all there is to say of it, and otherwise a Tensor."""
+
+Key = tuple[Any, ...]
+"""All that a plan depends on: `outputs`, `location` and `cast`, and then what the functions below add."""
+SHAPES = slice(4, None, 3)
+"""Where the inputs' shapes are, in the key of a direct plan."""
 
 _ndarray = np.ndarray
 

@@ -9,13 +9,13 @@ from engine_io.errors import EngineIOError, naming
 from engine_io.limits import MAX_BYTES
 from engine_io.memory.address import Array
 from engine_io.ops.values import values_of
-from engine_io.runtime import checks
 from engine_io.runtime.backend import Backend
-from engine_io.runtime.checks import Given
-from engine_io.runtime.feed import Value
-from engine_io.runtime.inputs import obstacle, recast, require_in_place, route
-from engine_io.runtime.plan import RUNS_BEFORE_A_GUESS, Plan, Target
-from engine_io.runtime.state import Sharing, shared_memory
+from engine_io.runtime.planning import checks
+from engine_io.runtime.planning.checks import Given
+from engine_io.runtime.planning.feed import Key, Value
+from engine_io.runtime.planning.inputs import obstacle, recast, require_in_place, route
+from engine_io.runtime.planning.plan import RUNS_BEFORE_A_GUESS, Plan, Target
+from engine_io.runtime.planning.state import Sharing, shared_memory
 from engine_io.tensor.map import NamedArrays
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW
@@ -63,6 +63,7 @@ class Planner:
         outputs: tuple[str, ...] | None,
         location: Location | str,
         cast: bool,
+        key: Key = (),
         fixed: bool = False,
     ) -> Plan:
         """Check a run and plan it. A `fixed` plan is for memory that never moves: on the host nothing need be staged,
@@ -78,6 +79,7 @@ class Planner:
             require_in_place(specs[name], output, values[name], given[name], specs[name].layouts[profile], device)
         binds = targets or fixed or location is not CPU or not self._must_bind.isdisjoint([*values, *wanted])
         plan = Plan(
+            key=key,
             profile=profile,
             shapes=shapes,
             shape_values=shape_values,

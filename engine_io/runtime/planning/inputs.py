@@ -15,8 +15,8 @@ from engine_io.ops.copy import clone, to
 from engine_io.ops.create import LARGE
 from engine_io.ops.relayout import relayout
 from engine_io.ops.values import as_bytes, convert, from_values, readable, values_of
-from engine_io.runtime.checks import Given
-from engine_io.runtime.feed import Value, alignment_of
+from engine_io.runtime.planning.checks import Given
+from engine_io.runtime.planning.feed import Value, alignment_of
 from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType

@@ -1,13 +1,13 @@
-"""Cutting a strided copy into the tiles of the kernel in strided.cu, whose constants and structs are mirrored here."""
+"""Cutting a strided copy into the tiles of the kernel in kernel.cu, whose constants and structs are mirrored here."""
 
 from __future__ import annotations
 
+import os
 from functools import cache, lru_cache
-from importlib.resources import files
 from math import gcd, prod
 from struct import Struct
 
-from engine_io.ops.walk import Axis, simplify
+from engine_io.ops.strided.walk import Axis, simplify
 from engine_io.types.sizes import Shape
 
 NAME = "strided_copy"
@@ -21,7 +21,8 @@ _OUTSIDE = STEP.pack(0, 0, 1 << 16)  # a place that no tile holds
 
 @cache
 def source() -> str:
-    return files("engine_io.ops").joinpath("strided.cu").read_text("utf-8")
+    with open(os.path.join(os.path.dirname(__file__), "kernel.cu"), encoding="utf-8") as file:
+        return file.read()
 
 
 @lru_cache(maxsize=1024)

@@ -16,9 +16,9 @@ import numpy as np
 from engine_io.memory.address import MEMORY, array_at
 from engine_io.memory.kernel import launch
 from engine_io.memory.stream import Stream
-from engine_io.ops import tiling
-from engine_io.ops.transpose import WORDS, transpose
-from engine_io.ops.walk import Axis, simplify
+from engine_io.ops.strided import tiling
+from engine_io.ops.strided.transpose import WORDS, transpose
+from engine_io.ops.strided.walk import Axis, simplify
 from engine_io.tensor.ordering import overlap
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.sizes import Shape

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from engine_io.ops.copy import clone, copy, to
 from engine_io.ops.relayout import relayout
 from engine_io.runtime.backend import Backend
-from engine_io.runtime.checks import wrong_target
-from engine_io.runtime.plan import Plan
+from engine_io.runtime.planning.checks import wrong_target
+from engine_io.runtime.planning.plan import Plan
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW, Layout
 from engine_io.types.location import GPU, Location

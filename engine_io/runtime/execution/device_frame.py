@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from engine_io.errors import EngineIOError
 from engine_io.memory.stream import Graph, Stream
-from engine_io.runtime.backend import Call
-from engine_io.runtime.feed import Value
-from engine_io.runtime.frame import Frame, Produced
-from engine_io.runtime.plan import Plan
+from engine_io.runtime.backend import Backend, Call
+from engine_io.runtime.execution.device_queue import DeviceQueue
+from engine_io.runtime.execution.frame import Frame, Produced
+from engine_io.runtime.execution.slab import Slab
+from engine_io.runtime.planning.feed import Value
+from engine_io.runtime.planning.plan import Plan
 from engine_io.tensor.ordering import leave, order
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import GPU
-
-if TYPE_CHECKING:
-    from engine_io.runtime.lane import Lane
 
 _RUNS_BEFORE_A_GRAPH = 2
 _BACKOFF = 8  # a graph that was pushed out waits this much longer each time, so that many shapes do not thrash
@@ -25,21 +25,22 @@ _BACKOFF = 8  # a graph that was pushed out waits this much longer each time, so
 class DeviceFrame(Frame):
     """A run waits for its results, unless the caller names a stream and they all stay on the GPU."""
 
-    def __init__(self, lane: Lane, plan: Plan, call: Call, private: bool) -> None:
-        super().__init__(lane, plan, call, private)
-        assert lane.stream
-        self._lane, self._stream, self._private = lane, lane.stream, private
+    def __init__(
+        self, backend: Backend, plan: Plan, call: Call, shared: Callable[[int], Slab] | None, queue: DeviceQueue
+    ) -> None:
+        super().__init__(backend, plan, call, shared)
+        self._queue, self._stream, self._private = queue, queue.stream, not shared
         on_gpu = all(outlet.destination in (GPU, None) for outlet in self.outlets.values())
         on_gpu &= all(target.device == self._device for target in plan.targets.values())
         # A private slab is the caller's too, who may rewrite its inputs as soon as the run returns.
-        self._may_return_early = on_gpu and not (self._collects or (private and self._layout.upload))
+        self._may_return_early = on_gpu and not (self._collects or (self._private and self._layout.upload))
         self._graph: Graph | None = None
-        self._patience = self._countdown = _RUNS_BEFORE_A_GRAPH if lane.most_graphs else 0
+        self._patience = self._countdown = _RUNS_BEFORE_A_GRAPH if queue.graphs else 0
 
     def execute(self, values: dict[str, Value], targets: dict[str, Tensor], stream: Any) -> Produced:
         with self._stream.device:
             if self._slots:
-                self._lane.finish()  # an earlier upload may still be reading the slab
+                self._queue.finish()  # an earlier upload may still be reading the slab
             try:
                 return super().execute(values, targets, stream)
             except BaseException:
@@ -58,11 +59,11 @@ class DeviceFrame(Frame):
         else:
             self._enqueue()
         if caller and self._may_return_early and not capture:
-            self._lane.unfinished = leave(self._stream, tensors)
-            caller.wait(self._lane.unfinished)
+            self._queue.unfinished = leave(self._stream, tensors)
+            caller.wait(self._queue.unfinished)
             return
         self._stream.synchronize()
-        self._lane.unfinished = None
+        self._queue.unfinished = None
         if capture:
             self._capture()
 
@@ -86,11 +87,11 @@ class DeviceFrame(Frame):
     def _capture(self) -> None:
         self._graph = Graph.capture(self._stream, self._enqueue)
         if self._graph:
-            self._lane.keep_graph(self)
+            self._queue.keep_graph(self, self._drop_graph)
         else:
             self._call.isolate(False)
 
-    def drop_graph(self) -> None:
+    def _drop_graph(self) -> None:
         """Go back to plain runs. The stream is idle."""
         if self._graph:
             self._graph = None
@@ -99,5 +100,6 @@ class DeviceFrame(Frame):
             self._patience = self._countdown = self._patience * _BACKOFF
 
     def close(self) -> None:
-        self.drop_graph()
+        self._queue.release(self)
+        self._drop_graph()
         super().close()
