@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import mmap
 import os
-import sys
 from io import BufferedIOBase
 from pathlib import Path
 
@@ -14,14 +12,13 @@ from engine_io.errors import FormatError, LimitError
 from engine_io.limits import MAX_TENSORS
 from engine_io.memory.address import Array
 from engine_io.ops.create import uninitialised
+from engine_io.ops.files.mapping import mapped
 from engine_io.types.dtype import DType
 
 MAPPED_FROM = 16 * 2**20
-"""The size from which a file is mapped. A smaller one is read, and so may be changed in place while it is in use."""
+"""The size from which a file is mapped. A smaller one is read."""
 
 _CHUNK = 2**20
-# Linux refuses a private mapping that is larger than its memory, unless it has MAP_NORESERVE, which is 0x4000.
-_PRIVATE = {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
 
 
 def contents(path: Path) -> Array:
@@ -29,7 +26,7 @@ def contents(path: Path) -> Array:
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size >= MAPPED_FROM:
-            return np.frombuffer(mmap.mmap(file.fileno(), size, **_PRIVATE), np.uint8)
+            return mapped(file, size)
         return read_exactly(file, size) if size else np.frombuffer(bytearray(file.read()), np.uint8)  # a pipe has none
 
 
