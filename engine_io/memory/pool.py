@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from engine_io.errors import DeviceError, OutOfMemoryError
+from engine_io.errors import DeviceError, LocationError, OutOfMemoryError
 from engine_io.memory import inflight
 from engine_io.memory.address import address_of
 from engine_io.memory.device import Device, open_devices
@@ -147,6 +147,8 @@ _pools: dict[tuple[Location, int], Pool] = {}
 def pool(location: Location | str, device: int = 0) -> Pool:
     """The pool for pinned or device memory. Its `limit` starts at 1 GiB."""
     key = Location.of(location), device
+    if key[0] is CPU:
+        raise LocationError('CPU memory has no pool; "cpu_pinned" and "gpu" memory each have one')
     return _pools.get(key) or _pools.setdefault(key, Pool(key[0], Device.of(device), limit=2**30))
 
 

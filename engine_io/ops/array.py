@@ -132,7 +132,7 @@ class TensorArray:
     def _own(self, source: Any) -> _Plain | Tensor:
         """A copy to keep."""
         if type(source) is Tensor and not source._declared:
-            source = source if source._array is None or source.location is not CPU else source._array
+            source = source if source._array is None else source._array
         if type(source) is _ndarray and source.dtype is self._accepted:
             return source.shape, source.dtype, source.tobytes()
         tensor = readable(python_values(source, self.dtype) if type(source) in PYTHON_VALUES else source)

@@ -48,7 +48,7 @@ def join_rows(rows: Array, axis: int, stack: bool, what: str) -> tuple[Tensor, i
 
 
 def _values(tensor: Tensor) -> Array:
-    return values_of(on_host(tensor)) if tensor._array is None or tensor.location is not CPU else tensor._array
+    return values_of(on_host(tensor)) if tensor._array is None else tensor._array
 
 
 def _alike(values: list[Any]) -> bool:

@@ -17,4 +17,6 @@ def onnxruntime() -> Any:
         import onnxruntime
     except ImportError as error:
         raise MissingPackageError(f"onnxruntime did not import ({error}); pip install onnxruntime") from None
+    if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # in case the program imported it first
+        onnxruntime.disable_telemetry_events()
     return onnxruntime

@@ -12,10 +12,10 @@ import numpy as np
 from engine_io.errors import DTypeError, ExchangeError
 from engine_io.limits import MAX_RANK
 from engine_io.memory.address import MEMORY, Array, address_of
-from engine_io.memory.device import device_of_pointer
+from engine_io.memory.device import Device, device_of_pointer
 from engine_io.memory.stream import LEGACY, Stream
 from engine_io.tensor import capsule
-from engine_io.tensor.dlpack import DL_CUDA, DL_CUDA_MANAGED, LOCATIONS
+from engine_io.tensor.dlpack import DL_CPU, DL_CUDA, DL_CUDA_MANAGED, LOCATIONS
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DTYPES, DType
 from engine_io.types.layout import Layout
@@ -119,7 +119,8 @@ def from_dlpack(source: Any) -> Tensor:
     if strides == measure(shape)[1]:
         strides = None
     unit = dtype if lanes == 1 else DType.UINT8
-    readonly = flags & capsule.READ_ONLY > 0
+    # A write to a copy that a producer chose to make would never reach the caller's array.
+    readonly = flags & (capsule.READ_ONLY if bare else capsule.READ_ONLY | capsule.COPIED) > 0
     tensor = Tensor(
         location, unit, shape, data + offset, strides, None, None, device if location is GPU else 0, held, readonly
     )
@@ -155,17 +156,24 @@ def _request(source: Any) -> Any:
             raise ExchangeError("cannot share a lazily negated torch tensor; call resolve_neg() on it")
         source = source.detach() if source.requires_grad else source
     try:
-        on_gpu = hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED)
-        stream = LEGACY if on_gpu else None
-        try:
-            held = source.__dlpack__(stream=stream, max_version=capsule.VERSION)
-        except TypeError:
-            held = source.__dlpack__(stream=stream) if on_gpu else source.__dlpack__()
+        kind, device = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (DL_CPU, 0)
+        if kind in (DL_CUDA, DL_CUDA_MANAGED):
+            with Device.of(device):  # a producer orders the streams of the current GPU, and torch refuses any other
+                held = _capsule_of(source, stream=LEGACY)
+        else:
+            held = _capsule_of(source)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ExchangeError(f"{type(source).__name__} gave no DLPack capsule: {error}") from error
     if type(held) is not _CAPSULE:
         raise ExchangeError(f"{type(source).__name__}.__dlpack__ gave {type(held).__name__}, not a capsule")
     return held
+
+
+def _capsule_of(source: Any, **options: int) -> Any:
+    try:
+        return source.__dlpack__(**options, max_version=capsule.VERSION)
+    except TypeError:  # it predates versions
+        return source.__dlpack__(**options)
 
 
 def _from_cuda_array(source: object, interface: dict[str, Any]) -> Tensor:

@@ -30,7 +30,7 @@ class Fields:
     _readonly: bool
     _dense: bool  # True where it is known to be contiguous; False says nothing
     _declared: tuple[Layout, Shape] | None  # the layout and the logical shape
-    _array: Array | None  # the same view for NumPy, once it has been asked for
+    _array: Array | None  # the same view of CPU memory for NumPy, once it has been asked for
 
 
 class _Member(ctypes.Structure):

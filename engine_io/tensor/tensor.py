@@ -17,9 +17,10 @@ from engine_io.tensor import dlpack, indexing
 from engine_io.tensor.cuda_array import describe
 from engine_io.tensor.fields import Fields, read_only
 from engine_io.tensor.indexing import HASHED, cut, indexed, indexed_again, permuted, reshaped
+from engine_io.tensor.ordering import settle
 from engine_io.types.dtype import DTYPES, DType
 from engine_io.types.layout import NCHW, Layout
-from engine_io.types.location import GPU, LOCATIONS, Location
+from engine_io.types.location import CPU, GPU, LOCATIONS, Location
 from engine_io.types.sizes import (
     Shape,
     ShapeLike,
@@ -276,7 +277,7 @@ class Tensor(Fields):
     # Reading on the host
 
     def numpy(self) -> Array:
-        """An array on the same memory, which keeps it alive."""
+        """An array on the same memory, which keeps it alive. For pinned memory it waits for our queued work on it."""
         array = self._array
         return (self._as_array() if array is None else array).view()
 
@@ -287,8 +288,12 @@ class Tensor(Fields):
             raise DTypeError(f"{self} packs two values in a byte; unpack it with engine_io.cast(tensor, dtype)")
         dtype = self.dtype.numpy
         strides = None if self._dense else tuple([stride * dtype.itemsize for stride in self.strides])
-        self._array = array_at(self.ptr, self.shape, dtype, strides, self.owner, self.readonly)
-        return self._array
+        array = array_at(self.ptr, self.shape, dtype, strides, self.owner, self.readonly)
+        if self.location is CPU:
+            self._array = array
+        else:
+            settle(self)
+        return array
 
     def item(self) -> Any:
         """The one value of a host tensor, as a Python number."""

@@ -89,3 +89,8 @@ def test_threads_each_get_their_own_values_back(gpu):
     with ThreadPoolExecutor(8) as threads:
         for number, tensor in enumerate(threads.map(work, range(8))):
             assert_same(tensor, np.full((3, 29), number))
+
+
+def test_cpu_memory_has_no_pool():
+    with pytest.raises(eio.LocationError, match="no pool"):
+        eio.pool("cpu")

@@ -167,3 +167,16 @@ def test_a_callers_struct_is_filled_and_owns_nothing():
             eio.fill_dltensor(tensor, wrong)
     del tensor
     assert alive() is None
+
+
+def test_an_empty_tensor_is_exported_with_a_null_pointer():
+    empty = eio.empty((2, 3))[:0]
+    assert struct_of(empty.__dlpack__(max_version=(1, 0))).tensor.data is None
+    assert np.from_dlpack(empty).shape == torch.from_dlpack(empty).shape == jnp.from_dlpack(empty).shape == (0, 3)
+
+
+def test_a_copy_that_a_producer_makes_unasked_is_never_written_to():
+    producer = Producer((8,), flags=2)
+    assert eio.as_tensor(producer).tolist() == list(range(8))
+    with pytest.raises(eio.ArgumentError, match="read-only"):
+        eio.fill(producer, 0)

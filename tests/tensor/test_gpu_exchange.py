@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import engine_io as eio
+from engine_io.memory.driver import api
 from tests.places import assert_same
 from tests.tensor.dlpack_structs import Producer, struct_of
 
@@ -116,3 +117,25 @@ def test_a_cuda_array_is_read_after_its_stream(gpu):
     for change in [{"stream": 0}, {"mask": object()}, {"typestr": ">i4"}, {"strides": (6,)}]:
         with pytest.raises(eio.EngineIOError):
             eio.as_tensor(SimpleNamespace(__cuda_array_interface__=interface | change))
+
+
+def test_a_producer_is_asked_with_its_own_gpu_current(sim):
+    class LikeTorch(Producer):
+        def __dlpack__(self, **options):
+            status, device = api().cuCtxGetDevice()
+            if status or int(device) != 1:
+                raise BufferError("that tensor is not on the current device")
+            return super().__dlpack__(**options)
+
+    memory = eio.to(SEVENS, "gpu", device=1)
+    producer = LikeTorch((8,), device_type=2, device_id=1, data=memory.ptr)
+    assert_same(eio.as_tensor(producer), SEVENS)
+
+
+def test_a_numpy_view_of_pinned_memory_waits_for_a_queued_upload(gpu):
+    pinned, stream = eio.to(SEVENS, "cpu_pinned"), eio.Stream()
+    for _ in range(2):
+        pinned.numpy()[:] = SEVENS
+        uploaded = eio.to(pinned, "gpu", stream=stream)
+        pinned.numpy()[:] = 0
+        assert_same(uploaded, SEVENS)
