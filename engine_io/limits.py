@@ -26,3 +26,6 @@ MAX_BODY_BYTES = 256 * 2**20
 
 MAX_PROMPT_BODY_BYTES = 8 * 2**20
 """The body of a request for text. That is a million token ids, and parsing it holds up every stream."""
+
+MAX_CACHED_PLAN_BYTES = 64 * 2**30
+"""The plans that `load_engine` keeps on disk. Past it, those that have gone unused for longest are deleted."""

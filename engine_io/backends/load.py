@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from engine_io.backends.source import ModelLike, Source
 from engine_io.backends.tensorrt.plan import is_plan
@@ -13,8 +13,12 @@ from engine_io.errors import ArgumentError, LoadError, listed, quoted
 from engine_io.runtime.backend import Backend
 from engine_io.runtime.engine import Engine
 
-_BACKENDS = {"onnxruntime": "onnxruntime", "ort": "onnxruntime", "tensorrt": "tensorrt", "trt": "tensorrt"}
-_PLAN_SUFFIXES = (".plan", ".engine", ".trt")
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from engine_io.backends.tensorrt.build import BuildOptions
+
+PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 
 
 def load_engine(
@@ -31,7 +35,7 @@ def load_engine(
     record: str | os.PathLike[str] | None = None,
     record_all: bool = False,
     record_limit: int = 2**30,
-    **build_options: Any,
+    **build_options: Unpack[BuildOptions],
 ) -> Engine:
     """Load a TensorRT plan, which runs on GPU `device`, or an ONNX model.
 
@@ -67,9 +71,10 @@ def load_engine(
 
         plan = source.data
         if not planned:
+            from engine_io.backends.tensorrt.build import Recipe
             from engine_io.backends.tensorrt.cache import cached_plan
 
-            plan = memoryview(cached_plan(path_or_bytes, device=device, plugins=plugins, **build_options))
+            plan = memoryview(cached_plan(Recipe.of(path_or_bytes, plugins, device, build_options)))
         opened = TensorRTBackend(plan, source.label, device, plugins, allow_host_code)
     elif planned:
         raise LoadError(f"cannot load {source.label}: it is a TensorRT plan, which ONNX Runtime does not run")
@@ -86,10 +91,10 @@ def choose_backend(source: Source, backend: str | None) -> str:
     """The backend that is asked for; by default TensorRT for a plan, and ONNX Runtime for anything else."""
     if backend is None:
         return "tensorrt" if _is_plan(source) else "onnxruntime"
-    if str(backend).lower() not in _BACKENDS:
+    if str(backend).lower() not in ("onnxruntime", "tensorrt"):
         raise ArgumentError(f'unknown backend {quoted(backend)}; use "onnxruntime" or "tensorrt"')
-    return _BACKENDS[backend.lower()]
+    return backend.lower()
 
 
 def _is_plan(source: Source) -> bool:
-    return is_plan(source.data) or (source.path is not None and source.path.suffix.lower() in _PLAN_SUFFIXES)
+    return is_plan(source.data) or (source.path is not None and source.path.suffix.lower() in PLAN_SUFFIXES)

@@ -33,12 +33,13 @@ class Building:
     opt_shapes: Annotated[list[str] | None, _shapes("the shapes to tune for, by default the greatest")] = None
     max_shapes: Annotated[list[str] | None, _shapes("the greatest shapes")] = None
     fp16: Annotated[bool, Option("--fp16", help="For building: let TensorRT compute in FP16.")] = False
+    tf32: Annotated[bool, Option("--tf32", help="For building: let TensorRT multiply FP32 values as TF32.")] = False
 
     def keywords(self) -> dict[str, Any]:
         """Those that were given, as `build_engine` takes them."""
         shapes = {"min_shapes": self.min_shapes, "opt_shapes": self.opt_shapes, "max_shapes": self.max_shapes}
         given = {name: [parse_shapes(text) for text in texts] for name, texts in shapes.items() if texts}
-        return given | ({"fp16": True} if self.fp16 else {})
+        return given | {name: True for name in ("fp16", "tf32") if getattr(self, name)}
 
 
 @dataclass(frozen=True)

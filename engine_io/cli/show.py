@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument
 
+from engine_io.backends.load import PLAN_SUFFIXES
 from engine_io.cli import inspect
 from engine_io.cli.options import Json, Loading, Unfolded
 from engine_io.cli.output import print_json
@@ -25,7 +26,7 @@ def command(
 
     A model or a plan is shown as by inspect.
     """
-    if file.suffix.lower() in (".onnx", ".plan", ".engine", ".trt") and not names:
+    if file.suffix.lower() in (".onnx", *PLAN_SUFFIXES) and not names:
         inspect.command(model=file, unfolded=unfolded, as_json=as_json, loading=Loading())
         return
     tensors = dict(load_tensors(file))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from engine_io.backends.onnx_graph import Graph, read_graph
 from engine_io.backends.source import ModelLike, Source
@@ -16,42 +16,53 @@ from engine_io.backends.tensorrt.library import Library, Plugins, plugin_paths
 from engine_io.backends.tensorrt.plan import is_plan
 from engine_io.backends.tensorrt.profiles import Request, Shapes, Slot, complete, requests
 from engine_io.backends.tensorrt.progress import Progress, Watcher
-from engine_io.errors import ArgumentError, EngineError, LoadError, ShapeError, printable, quoted
+from engine_io.errors import ArgumentError, EngineError, LoadError, ShapeError, TensorNameError, printable, quoted
 from engine_io.memory.device import Device
 from engine_io.ops.files.atomic import atomic_file
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 ShapesByProfile = Shapes | Sequence[Shapes] | None
+
+
+class BuildOptions(TypedDict, total=False):
+    """How a plan is built. `build_engine` says what each means."""
+
+    min_shapes: ShapesByProfile
+    opt_shapes: ShapesByProfile
+    max_shapes: ShapesByProfile
+    profiles: Sequence[Mapping[str, Sequence[Sequence[int]]]] | None
+    workspace: int | None
+    fp16: bool
+    tf32: bool
+    progress: Progress | None
 
 
 def build_engine(
     model: ModelLike,
     path: str | os.PathLike[str] | None = None,
     *,
-    min_shapes: ShapesByProfile = None,
-    opt_shapes: ShapesByProfile = None,
-    max_shapes: ShapesByProfile = None,
-    profiles: Sequence[Mapping[str, Sequence[Sequence[int]]]] | None = None,
-    workspace: int | None = None,
-    fp16: bool = False,
     plugins: Plugins = (),
-    progress: Progress | None = None,
     device: int = 0,
+    **options: Unpack[BuildOptions],
 ) -> bytes:
     """Build an ONNX `model` and return the plan. With `path`, that file is also replaced by it, whole or not at all.
 
-    Each of the shapes is `{"ids": (1, 128)}` or `"ids:1x128"`, or a list with one for each profile; `profiles` says the
-    same as `[{"ids": (min, opt, max)}]`. `workspace` bounds the bytes that one layer may use. `progress(phase, done)`
-    is called on another thread; if it raises, the build stops.
+    `min_shapes`, `opt_shapes` and `max_shapes` are each `{"ids": (1, 128)}` or `"ids:1x128"`, or a list with one for
+    each profile; `profiles` says the same as `[{"ids": (min, opt, max)}]`. `workspace` bounds the bytes that one layer
+    may use. `fp16` and `tf32` let TensorRT compute FP32 layers with less precision. `progress(phase, done)` is called
+    on another thread; if it raises, the build stops.
     """
-    recipe = Recipe.of(model, min_shapes, opt_shapes, max_shapes, profiles, workspace, fp16, plugins, device)
+    recipe = Recipe.of(model, plugins, device, options)
     if path is None:
-        return recipe.build(progress)
+        return recipe.build()
     if os.path.exists(path) and any(os.path.samefile(path, each) for each in recipe.files() if os.path.exists(each)):
         raise ArgumentError(
             f"the plan would replace {quoted(os.fspath(path))}, which it is built from; name another file"
         )
     with atomic_file(path) as file:  # opened first, so that a bad path does not cost a build
-        plan = recipe.build(progress)
+        plan = recipe.build()
         file.write(plan)
     return plan
 
@@ -68,21 +79,17 @@ class Recipe:
     requests: list[Request]
     workspace: int | None
     fp16: bool
+    tf32: bool
     plugins: list[str]
+    progress: Progress | None
 
     @staticmethod
-    def of(
-        model: ModelLike,
-        min_shapes: ShapesByProfile = None,
-        opt_shapes: ShapesByProfile = None,
-        max_shapes: ShapesByProfile = None,
-        profiles: Sequence[Mapping[str, Sequence[Sequence[int]]]] | None = None,
-        workspace: int | None = None,
-        fp16: bool = False,
-        plugins: Plugins = (),
-        device: int = 0,
-    ) -> Recipe:
-        wanted = requests((min_shapes, opt_shapes, max_shapes), profiles)
+    def of(model: ModelLike, plugins: Plugins, device: int, options: BuildOptions) -> Recipe:
+        for name in options.keys() - BuildOptions.__annotations__:
+            raise TensorNameError.unknown("build option", name, BuildOptions.__annotations__)
+        bounds = options.get("min_shapes"), options.get("opt_shapes"), options.get("max_shapes")
+        wanted, workspace = requests(bounds, options.get("profiles")), options.get("workspace")
+        fp16, tf32 = bool(options.get("fp16")), bool(options.get("tf32"))
         if workspace is not None and not (isinstance(workspace, int) and 0 <= workspace < 2**63):
             raise ArgumentError(f"workspace takes a number of bytes, got {quoted(workspace)}")
         source = Source.of(model)
@@ -94,7 +101,9 @@ class Recipe:
                 "nvidia-modelopt[onnx]); then build that without --fp16"
             )
         gpu = None if hasattr(library.module, "IRuntimeCache") else Device.of(device)
-        return Recipe(source, graph, library, gpu, wanted, workspace, bool(fp16), plugin_paths(plugins))
+        return Recipe(
+            source, graph, library, gpu, wanted, workspace, fp16, tf32, plugin_paths(plugins), options.get("progress")
+        )
 
     def files(self) -> list[str]:
         """The model's file, if it has one, then those of its weights and plugins."""
@@ -104,8 +113,8 @@ class Recipe:
         weights = [os.path.join(folder, name) for name in sorted(self.graph.external)]
         return [os.fspath(self.source.path), *weights, *self.plugins]
 
-    def build(self, progress: Progress | None) -> bytes:
-        watcher = Watcher(progress)
+    def build(self) -> bytes:
+        watcher = Watcher(self.progress)
         with ThreadPoolExecutor(1) as builder:  # this thread stays in Python, where Ctrl-C can reach it
             try:
                 return builder.submit(self._build, watcher).result()
@@ -147,6 +156,8 @@ class Recipe:
         trt, config = self.library.module, builder.create_builder_config()
         if self.fp16:
             config.set_flag(trt.BuilderFlag.FP16)
+        if not (self.tf32 or self.fp16):  # by default TensorRT rounds the factors of FP32 products to 10 bits
+            config.clear_flag(trt.BuilderFlag.TF32)
         if self.workspace is not None:
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self.workspace)
         slots = dict(_slot(network.get_input(index)) for index in range(network.num_inputs))

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import os
 import platform
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
 import engine_io
-from engine_io.backends.source import ModelLike, Source
+from engine_io.backends.source import Source
 from engine_io.backends.tensorrt.build import Recipe
-from engine_io.backends.tensorrt.progress import Progress
-from engine_io.errors import FileError, LoadError, TensorNameError
+from engine_io.errors import FileError, LoadError
+from engine_io.limits import MAX_CACHED_PLAN_BYTES
 from engine_io.ops.files.atomic import atomic_file
 
 
@@ -25,19 +24,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ENGINE_IO_CACHE") or f"{caches}/engine-io", "plans").expanduser()
 
 
-def cached_plan(model: ModelLike, progress: Progress | None = None, **options: Any) -> bytes:
-    """`build_engine(model, **options)`, unless it has been built before. Of processes that ask at once, one builds."""
-    known = list(inspect.signature(Recipe.of).parameters)[1:]
-    for name in options.keys() - known:
-        raise TensorNameError.unknown("build option", name, known)
-    recipe = Recipe.of(model, **options)
+def cached_plan(recipe: Recipe) -> bytes:
+    """The plan that `recipe` gives, built unless it has been before. Of processes that ask at once, one builds."""
     folder, key = cache_folder(), _key(recipe)
     try:
         if plan := _find(folder, key):
             return plan
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(folder / f"{key}.lock"):
-            return _find(folder, key) or _build(recipe, progress, folder, key)
+            return _find(folder, key) or _build(recipe, folder, key)
     except OSError as error:
         problem = error if isinstance(error, FileError) else FileError.of(error, "use the plan cache", folder)
         raise FileError(f"{problem}; set ENGINE_IO_CACHE to a folder that can be written") from None
@@ -46,19 +41,32 @@ def cached_plan(model: ModelLike, progress: Progress | None = None, **options: A
 def _find(folder: Path, key: str) -> bytes | None:
     """A plan's file is named for its contents too, so one that was damaged is passed over."""
     for path in folder.glob(f"{key}-*.plan"):
-        plan = path.read_bytes()
-        if path.name == _file_name(key, plan):
-            return plan
+        with suppress(FileNotFoundError):  # another process has just made room
+            plan = path.read_bytes()
+            if path.name == _file_name(key, plan):
+                with suppress(OSError):  # the cache may be read-only
+                    os.utime(path)
+                return plan
     return None
 
 
-def _build(recipe: Recipe, progress: Progress | None, folder: Path, key: str) -> bytes:
-    plan = recipe.build(progress)
+def _build(recipe: Recipe, folder: Path, key: str) -> bytes:
+    plan = recipe.build()
     if _key(recipe) != key:
         raise LoadError(f"{recipe.source.label} or its weights changed during the build; load it again")
+    _make_room(folder, len(plan))
     with atomic_file(folder / _file_name(key, plan)) as file:
         file.write(plan)
     return plan
+
+
+def _make_room(folder: Path, needed: int) -> None:
+    """Delete the plans that have gone unused for longest, until `needed` more bytes fit."""
+    with FileLock(folder / "room.lock"):
+        plans = sorted(((path.stat(), path) for path in folder.glob("*-*.plan")), key=lambda each: -each[0].st_mtime_ns)
+        for status, path in plans:
+            if (needed := needed + status.st_size) > MAX_CACHED_PLAN_BYTES:
+                path.unlink()
 
 
 def _file_name(key: str, plan: bytes) -> str:
@@ -71,7 +79,7 @@ def _key(recipe: Recipe) -> str:
     ingredients = (
         [_digest(source.data) for source in (recipe.source, *map(Source.of, files))],
         [[sorted(shapes.items()) for shapes in request] for request in recipe.requests],
-        (recipe.workspace, recipe.fp16, os.environ.get("NVIDIA_TF32_OVERRIDE")),
+        (recipe.workspace, recipe.fp16, recipe.tf32, os.environ.get("NVIDIA_TF32_OVERRIDE")),
         (recipe.library.label, gpu, platform.system(), platform.machine(), engine_io.__version__),
     )
     return _digest(repr(ingredients).encode())

@@ -145,7 +145,7 @@ def _make_allocator(module: Any) -> Any:
     class Allocator(module.IOutputAllocator):  # type: ignore[misc]
         late: LateOutputs | None = None
 
-        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+        def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
             # At other input shapes the same output may be known in advance, and bound.
             return self.late.allocate(name, size, alignment) if self.late and name in self.late.names else memory
 

@@ -33,7 +33,8 @@ def _spec(module: Any, engine: Any, name: str, is_input: bool) -> TensorSpec:
     type_name = engine.get_tensor_dtype(name).name
     if type_name not in _DTYPES:
         raise LoadError(f"tensor {quoted(name)} has TensorRT's type {type_name}, which engine_io does not know")
-    decides_shapes = is_input and engine.is_shape_inference_io(name)
+    in_shape_inference = engine.is_shape_inference_io(name)  # which reads and writes on the host
+    decides_shapes = is_input and in_shape_inference
     ranges: list[Any] = []
     if is_input:
         ranges = [engine.get_tensor_profile_shape(name, at) if -1 in shape else [shape] * 3 for at in profiles]
@@ -43,7 +44,7 @@ def _spec(module: Any, engine: Any, name: str, is_input: bool) -> TensorSpec:
         name,
         _DTYPES[type_name],
         shape,
-        location=CPU if decides_shapes or engine.get_tensor_location(name).name == "HOST" else GPU,
+        location=CPU if in_shape_inference or engine.get_tensor_location(name).name == "HOST" else GPU,
         layouts=tuple(_layout(module, engine, name, at, len(shape)) for at in profiles),
         ranges=tuple((tuple(low), tuple(best), tuple(high)) for low, best, high in ranges),
         value_ranges=tuple((tuple(low), tuple(best), tuple(high)) for low, best, high in value_ranges),

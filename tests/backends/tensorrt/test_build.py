@@ -11,7 +11,8 @@ import onnx
 import pytest
 
 import engine_io as eio
-from engine_io.backends.tensorrt.cache import cached_plan
+from engine_io.backends.tensorrt import cache
+from engine_io.backends.tensorrt.build import Recipe
 from engine_io.backends.tensorrt.plan import Plan
 from tests.backends.tensorrt.models import DOUBLE, NONZERO, RESHAPE, assert_equal, rows, save
 from tests.cli.invoke import invoke
@@ -28,6 +29,10 @@ def only_rtx(monkeypatch):
 @pytest.fixture
 def model(tmp_path):
     return save(DOUBLE, tmp_path / "model.onnx")
+
+
+def cached_plan(model, **options):
+    return cache.cached_plan(Recipe.of(model, (), 0, options))
 
 
 def with_weights(path, value):
@@ -184,7 +189,7 @@ def test_the_workspace_is_a_size_as_trtexec_spells_it(sim, trt, model, tmp_path,
 def test_standard_tensorrt_builds_where_it_is_installed_and_on_the_gpu_asked_for(sim, trt, model):
     trt.use("10.0", "rtx")
     assert eio.build_engine(model, **SHAPES, fp16=True, device=1)[:4] == b"ftrt"
-    assert (trt.builds[0].flags, trt.builds[0].device) == ({"FP16"}, 1)
+    assert (trt.builds[0].flags, trt.builds[0].device) == ({"FP16", "TF32"}, 1)
 
 
 def test_with_no_builder_the_error_names_the_extra(trt, model):
@@ -209,9 +214,27 @@ def test_the_cache_is_keyed_by_all_that_affects_a_plan(sim, trt, tmp_path):
         assert_equal(run(path, **options), rows(1) + 2)
     assert len(trt.builds) == 6  # the simulated GPUs differ in name
     trt.use("10.0")
-    for options in ({}, {"fp16": True}):
+    for options in ({}, {"fp16": True}, {"tf32": True}):
         assert_equal(run(path, **options), rows(1) + 2)
-    assert len(trt.builds) == 2
+    assert len(trt.builds) == 3
+
+
+def test_fp32_is_computed_in_full_unless_tf32_is_asked_for(sim, trt, model, tmp_path):
+    for flags in ([], ["--tf32"]):
+        assert invoke("build", model, "-o", tmp_path / "m.plan", "--max-shapes", "x:4x3", *flags).status == 0
+    assert [build.flags for build in trt.builds] == [set(), {"TF32"}]
+
+
+def test_a_full_cache_loses_the_plan_that_has_gone_unused_for_longest(sim, trt, model, plan_cache, monkeypatch):
+    size = len(cached_plan(model, max_shapes="x:1x3"))
+    monkeypatch.setattr(cache, "MAX_CACHED_PLAN_BYTES", size * 5 // 2)
+    built = []
+    for batch in (2, 1, 3, 1, 2):
+        time.sleep(0.02)  # a file's time is coarse
+        before = len(trt.builds)
+        cached_plan(model, max_shapes={"x": (batch, 3)})
+        built.append(len(trt.builds) - before)
+    assert built == [1, 0, 1, 0, 1] and len(list(plan_cache.glob("*.plan"))) == 2
 
 
 def test_a_damaged_plan_in_the_cache_is_built_again(model, plan_cache):
@@ -242,11 +265,12 @@ def test_of_processes_that_ask_at_once_one_builds(model, plan_cache):
     script = """
 import hashlib, sys, time
 sys.modules["tensorrt"] = None
-from engine_io.backends.tensorrt.cache import cached_plan
+from engine_io.backends.tensorrt.cache import Recipe, cached_plan
 import tensorrt_rtx
 print(flush=True), sys.stdin.read()
 built = []
-plan = cached_plan(sys.argv[1], max_shapes="x:8x3", progress=lambda *_: built.append(time.sleep(0.005)))
+options = {"max_shapes": "x:8x3", "progress": lambda *_: built.append(time.sleep(0.005))}
+plan = cached_plan(Recipe.of(sys.argv[1], (), 0, options))
 print(bool(built), hashlib.sha256(plan).hexdigest())
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -75,7 +75,7 @@ class IOptimizationProfile:
 
 class IBuilderConfig:
     def __init__(self):
-        self._profiles, self._flags, self._limits = [], set(), {}
+        self._profiles, self._flags, self._limits = [], {"TF32"}, {}
         self.progress_monitor = None
 
     def add_optimization_profile(self, profile):
@@ -84,6 +84,9 @@ class IBuilderConfig:
 
     def set_flag(self, flag):
         self._flags.add(flag.name)
+
+    def clear_flag(self, flag):
+        self._flags.discard(flag.name)
 
     def set_memory_pool_limit(self, pool, pool_size):
         self._limits[pool.name] = pool_size
