@@ -1,4 +1,4 @@
-"""The limits on what engine_io accepts. Each is set above real use; input past one raises `LimitError`."""
+"""The limits on what engine_io accepts. Each is set above real use, and input past one is refused."""
 
 MAX_RANK = 32
 """Axes of a tensor, and so the nesting of a list of values."""
@@ -9,8 +9,11 @@ MAX_BYTES = 2**63 - 1
 MAX_TENSORS = 100_000
 """Tensors in one file or one request."""
 
+MAX_NPY_HEADER_BYTES = 10_240
+"""The header of a .npy array, which is what NumPy itself will parse."""
+
 MAX_HEADER_BYTES = 100 * 2**20
-"""The header of a tensor file or a plan."""
+"""The header of another tensor file, or of a plan."""
 
 MAX_NESTING = MAX_RANK + 8
 """Depth of a JSON document: a tensor of the highest rank, inside a request."""
@@ -18,8 +21,20 @@ MAX_NESTING = MAX_RANK + 8
 MAX_HEAD_BYTES = 2**16
 """An HTTP request's line and headers."""
 
+MAX_SILENT_SECONDS = 75
+"""How long an HTTP client may neither send nor read while the server waits for it. Load balancers give up sooner."""
+
 MAX_CHOICES = 128
 """Answers asked for in one completion request: its prompts times n."""
+
+MAX_STOPS = 256
+"""Stop strings in one request for text; and likewise its stop tokens, stop sequences and banned sequences."""
+
+MAX_STOP_LENGTH = 1024
+"""Characters or tokens in one of those."""
+
+MAX_LOGPROBS = 20
+"""Likeliest tokens reported at each position."""
 
 MAX_BODY_BYTES = 256 * 2**20
 """An HTTP request's body, before and after it is inflated, unless the server is given another limit."""

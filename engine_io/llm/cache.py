@@ -37,6 +37,8 @@ class Cache(ABC):
         self._slab = self.memory[0]
         eio.fill(self._slab, 0)  # masked positions are multiplied by 0, which does not get rid of a NaN
         self.vocab_size = len(self.prefill(0, 0, [0]))
+        self.mixes = self._mixes()
+        """Whether the tokens of one run affect each other, as they do where activations share one quantised scale."""
 
     @abstractmethod
     def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> Logits:
@@ -83,6 +85,14 @@ class Cache(ABC):
         for slot in {0, last}:
             self.clear(slot)
         self.engine_seconds = 0.0
+
+    def _mixes(self) -> bool:
+        """In a causal model nothing else lets later tokens change what the cache holds for the first."""
+        count, firsts = min(4, self._context, self._decoder.most_tokens or 4), []
+        for start in (1, 40, 80):
+            self.prefill(0, 0, [1, *((start + at) % self.vocab_size for at in range(1, count))])
+            firsts.append(eio.cast(self._slab[:, 0, :, 0], "fp64", "cpu").numpy())
+        return bool(np.linalg.norm(np.diff(firsts, axis=0)) > 2e-3 * np.linalg.norm(firsts[0]))
 
     def _run(self, feed: Mapping[str, Any], past: eio.Tensor, present: eio.Tensor) -> Logits:
         """One run with shapes that may never come again. Of a prompt's logits, only the last leave the device."""

@@ -69,7 +69,7 @@ def load_llm(
             )
         context = choose_context(context or (decoder.longest if decoder.kind == "fixed" else None), decoder.longest)
         tokenizer, chunk = Tokenizer(folder, context), min(chunk, decoder.most_tokens or chunk)
-        llm = LLM(decoder, tokenizer, {*settings.eos, *tokenizer.eos}, Slots(slots, reuse), context, queue, chunk)
+        llm = LLM(decoder, tokenizer, {*settings.eos, *tokenizer.eos}, slots, reuse, context, queue, chunk)
         on_failure.pop_all()
     return llm
 
@@ -78,15 +78,23 @@ class LLM:
     """Made by `load_llm`, and safe to share between threads. Leaving its `with` block closes it."""
 
     def __init__(
-        self, decoder: Decoder, tokenizer: Tokenizer, eos: set[int], slots: Slots, context: int, queue: int, chunk: int
+        self,
+        decoder: Decoder,
+        tokenizer: Tokenizer,
+        eos: set[int],
+        slots: int,
+        reuse: bool,
+        context: int,
+        queue: int,
+        chunk: int,
     ) -> None:
         self.engine, self.cache_kind, self.tokenizer = decoder.engine, decoder.kind, tokenizer
-        self.slots, self.context = len(slots.held), context
+        self.slots, self.context = slots, context
         cache = CACHES[decoder.kind](decoder, self.slots, context)
         cache.check()
-        self.vocab_size, self.cache_bytes = cache.vocab_size, cache.memory.nbytes
+        self.vocab_size, self.cache_bytes, self.batches = cache.vocab_size, cache.memory.nbytes, not cache.mixes
         self.eos = {token for token in eos if token < self.vocab_size}
-        self._scheduler = scheduler = Scheduler(cache, slots, queue, chunk)
+        self._scheduler = scheduler = Scheduler(cache, Slots(slots, reuse and not cache.mixes), queue, chunk)
 
         def work() -> None:
             with decoder.engine:

@@ -10,10 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from engine_io.errors import ArgumentError, quoted
-
-MOST_STOPS = 256
-LONGEST_STOP = 1024
-MOST_LOGPROBS = 20
+from engine_io.limits import MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOPS
 
 
 class ParameterError(ArgumentError):
@@ -48,6 +45,8 @@ class Sampling:
     banned_sequences: Sequence[Sequence[int]] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    cache_salt: str = field(default="", repr=False)
+    """Requests share a cached prefix only if they agree on this."""
 
     def __post_init__(self) -> None:
         for name, check in CHECKS.items():
@@ -91,14 +90,14 @@ def token_ids(name: str, value: object, size: int = 2**31, most: int = 2**20, le
 
 
 def sequences(name: str, value: object) -> tuple[tuple[int, ...], ...]:
-    return tuple(token_ids(name, each, most=LONGEST_STOP, least=1) for each in items(name, value, MOST_STOPS))
+    return tuple(token_ids(name, each, most=MAX_STOP_LENGTH, least=1) for each in items(name, value, MAX_STOPS))
 
 
 def strings(name: str, value: object) -> tuple[str, ...]:
-    stops = tuple(items(name, [value] if isinstance(value, str) else value, MOST_STOPS))
+    stops = tuple(items(name, [value] if isinstance(value, str) else value, MAX_STOPS))
     for stop in stops:
-        if not isinstance(stop, str) or not 0 < len(stop) <= LONGEST_STOP:
-            raise ParameterError(name, f"expected strings of 1 to {LONGEST_STOP} characters, got {quoted(stop)}")
+        if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_LENGTH:
+            raise ParameterError(name, f"expected strings of 1 to {MAX_STOP_LENGTH} characters, got {quoted(stop)}")
     return stops
 
 
@@ -106,6 +105,12 @@ def biases(name: str, value: object) -> Mapping[int, float]:
     if not isinstance(value, Mapping):
         raise ParameterError(name, f"expected a mapping from token ids to numbers, got {quoted(value)}")
     return MappingProxyType({whole(name, token): real(name, bias, -100, 100) for token, bias in value.items()})
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ParameterError(name, f"expected a string, got {quoted(value)}")
+    return value
 
 
 def switch(name: str, value: object) -> bool:
@@ -127,9 +132,10 @@ CHECKS: dict[str, Callable[[str, Any], object]] = {
     "logit_bias": biases,
     "seed": partial(whole, low=-(2**63), high=2**64 - 1),
     "stop": strings,
-    "stop_tokens": partial(token_ids, most=MOST_STOPS),
+    "stop_tokens": partial(token_ids, most=MAX_STOPS),
     "stop_sequences": sequences,
     "banned_sequences": sequences,
     "ignore_eos": switch,
-    "logprobs": partial(whole, high=MOST_LOGPROBS),
+    "cache_salt": text,
+    "logprobs": partial(whole, high=MAX_LOGPROBS),
 }

@@ -38,6 +38,7 @@ class Request:
 
     def __init__(self, generation: Generation, sampling: Sampling, limit: int, tokenizer: Tokenizer, eos: set[int]):
         self.generation, self.tokens = generation, list(generation.prompt)
+        self.salt = sampling.cache_salt
         self._sampling, self._limit, self._tokenizer = sampling, limit, tokenizer
         self._endings: dict[int, Finish] = dict.fromkeys(sampling.stop_tokens, "stop")
         self._endings.update(dict.fromkeys(() if sampling.ignore_eos else eos, "eos"))

@@ -94,7 +94,9 @@ class Scheduler:
         self._admit()
         self._close_gaps()
         self._prefill()
-        self._decode([slot for slot in sorted(self._running) if self._pending(slot) == 1])
+        ready = [slot for slot in sorted(self._running) if self._pending(slot) == 1]
+        for batch in [[slot] for slot in ready] if self._cache.mixes else [ready]:
+            self._decode(batch)
         self._counts["steps"] += 1
         self._seconds += time.perf_counter() - start
 
@@ -119,7 +121,7 @@ class Scheduler:
         while self._waiting and len(self._running) < self._cache.slots:
             with self._lock:
                 request = self._waiting.popleft()
-                slot, source = self._slots.take(request.tokens, self._running)
+                slot, source = self._slots.take(request.tokens, request.salt, self._running)
                 self._running[slot] = request
             cached = request.generation.cached_tokens = len(self._slots.held[slot])
             self._cache.share(source, slot, cached)

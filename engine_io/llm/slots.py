@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from itertools import compress, count
 from operator import ne
+from typing import Any
 
 WORTH_KEEPING = 64  # tokens; fewer than these cost about one step to compute again
 
@@ -15,13 +16,16 @@ class Slots:
     def __init__(self, size: int, reuse: bool) -> None:
         self.held: list[list[int]] = [[] for _ in range(size)]
         self._reuse = reuse
-        self._taken_at = [0] * size
+        self._taken_at, self._salts = [0] * size, [""] * size
         self._clock = count(1)
 
-    def take(self, prompt: list[int], busy: Collection[int]) -> tuple[int, int]:
-        """A free slot, which now counts as holding a prefix of `prompt`, and the slot where that prefix lies."""
+    def take(self, prompt: list[int], salt: str, busy: Collection[int]) -> tuple[int, int]:
+        """A free slot, which now counts as holding a prefix of `prompt`, and the slot where that prefix lies. Only
+        what was held under the same `salt` is looked at."""
         start = prompt[:-1] if self._reuse else []  # the last token is always run, for its logits
-        shared = [common_length(start, held) for held in self.held]
+        shared = [
+            common_length(start, held) if own == salt else 0 for held, own in zip(self.held, self._salts, strict=True)
+        ]
 
         def cost(slot: int) -> tuple[int, ...]:
             # Spare other chats' histories, the latest most of all; then keep the batch's span of rows short.
@@ -33,7 +37,7 @@ class Slots:
         slot = min((slot for slot in range(len(shared)) if slot not in busy), key=cost)
         source = slot if shared[slot] == max(shared) else shared.index(max(shared))
         self.held[slot] = prompt[: shared[source]]
-        self._taken_at[slot] = next(self._clock)
+        self._taken_at[slot], self._salts[slot] = next(self._clock), salt
         return slot, source
 
     def close_gaps(self, busy: Collection[int]) -> Iterator[tuple[int, int]]:
@@ -43,8 +47,9 @@ class Slots:
         ranges = (range(low, low + len(busy)) for low in range(min(busy), max(busy) - len(busy) + 2))
         target = max(map(set, ranges), key=lambda slots: len(slots.intersection(busy)))
         for stray, gap in zip({*busy} - target, target - {*busy}, strict=True):
-            self.held[stray], self.held[gap] = self.held[gap], self.held[stray]
-            self._taken_at[stray], self._taken_at[gap] = self._taken_at[gap], self._taken_at[stray]
+            columns: list[list[Any]] = [self.held, self._taken_at, self._salts]
+            for column in columns:
+                column[stray], column[gap] = column[gap], column[stray]
             yield stray, gap
 
 

@@ -147,3 +147,26 @@ def test_configs_as_windows_saves_them(folders, tmp_path):
 def test_impossible_options_are_named(load, options):
     with pytest.raises(eio.ArgumentError, match=next(iter(options))):
         load(**options)
+
+
+def test_only_a_model_whose_tokens_mix_is_not_batched(load, kind, tmp_path):
+    assert load(kind).batches
+    with load_llm(make_tiny(tmp_path, "quantised"), threads=1, slots=1) as llm:
+        assert not llm.batches
+
+
+def test_quantised_activations_give_the_same_answer_alone_together_and_again(tmp_path):
+    prompts, sampling = [prompt_of(3 + 5 * n, n) for n in range(6)], Sampling(max_tokens=12, logprobs=0)
+    with load_llm(make_tiny(tmp_path, "quantised"), threads=1) as llm:
+        alone = [llm.submit(prompt, sampling).result() for prompt in prompts]
+        together = [llm.submit(prompt, sampling) for prompt in prompts]
+        assert [generation.result() for generation in together] == alone
+
+
+def test_a_prefix_is_shared_only_under_the_same_salt(load):
+    llm, prompt, cached = load(), prompt_of(100), []
+    for salt in ("a", "b", "", "a", "b"):
+        generation = llm.submit(prompt, Sampling(max_tokens=3, cache_salt=salt))
+        assert generation.result().tokens == greedy(prompt, 3)
+        cached.append(generation.cached_tokens)
+    assert cached == [0, 0, 0, 99, 99]

@@ -86,16 +86,18 @@ def make_checkpoint(folder, **changes):
 
 
 def make_tiny(folder, kind="shared", dtype="fp32", **changes):
-    """Fill `folder`, which is new or empty, with a model whose cache is "shared", "fixed" or "concatenated"."""
+    """Fill `folder`, which is new or empty, with a model whose cache is "shared", "fixed" or "concatenated".
+    "quantised" is the last of those, with activations of 8 bits."""
     with TemporaryDirectory() as scratch:
         form = "tensorrt" if kind == "fixed" else "onnxruntime"
         folder = export_llm(make_checkpoint(scratch, **changes), folder, form=form, dtype=dtype)
-    if kind == "concatenated":
+    if kind in ("concatenated", "quantised"):
         config = {**CONFIG, **changes}
         with open(folder / "model.onnx.data", "wb") as data:
             graph = Graph(data, "float32")
             readers = {name: array.copy for name, array in random_weights(config).items()}
-            ConcatenatingForm(graph, config, readers, config["max_position_embeddings"]).write()
+            form = QuantisedForm if kind == "quantised" else ConcatenatingForm
+            form(graph, config, readers, config["max_position_embeddings"]).write()
         graph.save(folder / "model.onnx")
     return folder
 
@@ -121,3 +123,13 @@ class ConcatenatingForm(Llama):
         for old, added, joined in zip(past, new, present, strict=True):
             g.op("Concat", old, added, output=joined, axis=2)
         return self.merged_heads(g.op("Attention", q, *present, self.visible))
+
+
+class QuantisedForm(ConcatenatingForm):
+    """As ONNX Runtime's dynamic quantisation leaves a model: one scale for all the tokens of a run."""
+
+    def project(self, x, matrix):
+        g = self.graph
+        return super().project(
+            g.op("DequantizeLinear", *g.node("DynamicQuantizeLinear", x, outputs=[None] * 3)), matrix
+        )

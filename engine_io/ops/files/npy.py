@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from engine_io.errors import FormatError, quoted
+from engine_io.limits import MAX_NPY_HEADER_BYTES
 from engine_io.memory.address import Array
 from engine_io.ops.copy import host_bytes
 from engine_io.ops.files.atomic import atomic_file
@@ -24,7 +25,6 @@ from engine_io.types.dtype import DTYPES
 from engine_io.types.layout import NCHW
 from engine_io.types.sizes import Shape, align, measure
 
-MOST_HEADER_BYTES = 10_240  # what NumPy itself will parse
 _PREAMBLE_BYTES = 10  # the magic string, the version and the length of the text
 
 
@@ -56,7 +56,7 @@ def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def parse(file: Array) -> Tensor:
-    return read_header(file[:MOST_HEADER_BYTES].tobytes(), file.size).tensor(file)
+    return read_header(file[:MAX_NPY_HEADER_BYTES].tobytes(), file.size).tensor(file)
 
 
 def read_header(start: bytes, file_size: int) -> Header:

@@ -13,7 +13,7 @@ from typing import Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from engine_io.errors import EngineIOError, FormatError, naming, quoted
-from engine_io.limits import MAX_HEADER_BYTES
+from engine_io.limits import MAX_HEADER_BYTES, MAX_NPY_HEADER_BYTES
 from engine_io.memory.address import Array
 from engine_io.memory.pool import HOST_ALIGNMENT
 from engine_io.ops.files import npy
@@ -80,7 +80,7 @@ def _read(archive: ZipFile, member: ZipInfo, mapped: Array | None) -> Tensor:
             if stored and mapped is not None:
                 lengths = _LOCAL_HEADER.unpack_from(mapped.data, member.header_offset)
                 return npy.parse(mapped[member.header_offset + _LOCAL_HEADER.size + sum(lengths) :][: member.file_size])
-            header = npy.read_header(file.read(npy.MOST_HEADER_BYTES), member.file_size)
+            header = npy.read_header(file.read(MAX_NPY_HEADER_BYTES), member.file_size)
         with archive.open(member) as file:  # anew, since after a seek ZipFile no longer checks the CRC
             return header.tensor(read_exactly(file, member.file_size))
     except EngineIOError as error:
