@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,6 +15,7 @@ from engine_io.memory.address import Array
 from engine_io.serve.documents import read_json
 from engine_io.serve.wire import Entry, Parameters, read_tensor, write_tensor
 from engine_io.tensor.map import NamedArrays, TensorMap, deferred_map
+from engine_io.types.spec import TensorSpec
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 """The HTTP header that gives the length of the JSON, where binary tensors follow it."""
@@ -68,6 +70,18 @@ def decode_request(body: Body, json_length: int | str | None = None) -> Message:
             own = wanted.parameters.binary_data if wanted.parameters else None
             message.outputs[wanted.name] = default if own is None else own
     return message
+
+
+def decode_raw(body: memoryview, inputs: Mapping[str, TensorSpec], batched: bool) -> Message:
+    """Read a body with no JSON: the bytes of a model's one input, and one row of it if the model is `batched`."""
+    needed = [spec for spec in inputs.values() if not spec.optional]
+    if len(needed) != 1 or (spec := needed[0]).shape is None or spec.shape[batched:].count(-1) > 1:
+        raise FormatError(f"{JSON_LENGTH} is 0, which needs a model of one input with at most one free axis")
+    declared = (1, *spec.shape[1:]) if batched else spec.shape
+    free = len(body) // (spec.dtype.nbytes(abs(prod(declared))) or 1)
+    shape = tuple(free if extent < 0 else extent for extent in declared)
+    entry = Entry(spec.name, spec.dtype.protocol or "", shape, parameters=Parameters(binary_data_size=len(body)))
+    return Message(_read([entry], body, "input"), None, {"binary_data_output": True})
 
 
 def decode_response(body: Body, json_length: int | str | None = None) -> Message:

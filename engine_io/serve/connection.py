@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with a limit on the head of a request, and one system call for each reply."""
+"""uvicorn's HTTP connection, with limits on a request's head and on silence, and one system call for each reply."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from engine_io.limits import MAX_HEAD_BYTES
+from engine_io.limits import MAX_HEAD_BYTES, MAX_SILENT_SECONDS
 
 _HTTP2_OFFER = b"\r\nUpgrade: h2c\r\n"
 
@@ -43,12 +43,29 @@ class Corked:
 
 class Connection(HttpToolsProtocol):
     _head: int | None = 0  # bytes received of the next request's head; `None` once its body has begun
+    _heard = False  # since the last look
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self.transport = Corked(transport, self.loop)  # type: ignore[assignment]
+        self._timer = self.loop.call_later(MAX_SILENT_SECONDS, self._look, 0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _look(self, unsent_before: int) -> None:
+        """Drop a client that has stalled since the last look. uvicorn itself times only the pause between requests."""
+        cycle, unsent = self.cycle, self.transport.get_write_buffer_size()
+        its_turn = unsent > 0 or not cycle or cycle.response_complete or (cycle.more_body and not self.flow.read_paused)
+        if its_turn and not self._heard and unsent == unsent_before:
+            self.transport.abort()
+        else:
+            self._heard = not its_turn  # its time starts once the server has done its part
+            self._timer = self.loop.call_later(MAX_SILENT_SECONDS, self._look, unsent)
 
     def data_received(self, data: Any) -> None:  # bytes, though uvicorn's own annotation differs by version
+        self._heard = True
         # Java's client offers HTTP/2 by default. The parser would take the offer as accepted, and drop the body.
         if self._head == 0 and data.find(_HTTP2_OFFER, 0, data.find(b"\r\n\r\n") + 2) > 0:
             data = data.replace(_HTTP2_OFFER, b"\r\n", 1)

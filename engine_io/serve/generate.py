@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from engine_io.errors import EngineError, quoted
-from engine_io.llm import LLM, Chunk, ParameterError
+from engine_io.llm import LLM, Chunk, Logprob, ParameterError
+from engine_io.llm.parameters import switch, text
 from engine_io.serve.exchange import Events, Reply, Request, Route, json_reply
 from engine_io.serve.inference import model_routes
 from engine_io.serve.prompts import read_sampling
@@ -16,27 +17,33 @@ _REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
 
 
 def generate_routes(name: str, llm: LLM) -> dict[str, Route]:
-    def document(chunk: Chunk) -> dict[str, Any]:
+    def document(head: dict[str, Any], chunk: Chunk, streaming: bool) -> dict[str, Any]:
         if chunk.finish == "cancelled":
             raise EngineError("the generation was cancelled")
-        details = {"details": {"finish_reason": _REASONS[chunk.finish]}} if chunk.finish else {}
-        return {"model_name": name, "model_version": "1", "text_output": chunk.text} | details
+        details: dict[str, Any] = {"finish_reason": _REASONS[chunk.finish]} if chunk.finish else {}
+        if tokens := [token(each) for each in chunk.logprobs]:
+            details |= {"token": tokens[0]} if streaming else {"logprobs": tokens}
+        return head | {"text_output": chunk.text} | ({"details": details} if details else {})
+
+    def token(chosen: Logprob) -> dict[str, Any]:
+        id, tokenizer = chosen.token, llm.tokenizer
+        return {"id": id, "text": tokenizer.piece(id), "logprob": chosen.logprob, "special": id in tokenizer.special}
 
     async def generate(request: Request, streaming: bool) -> Reply | Events:
         body = await request.json()
-        text, parameters = body.get("text_input"), body.get("parameters", {})
-        if not isinstance(text, str):
-            raise ParameterError("text_input", f"expected a string, got {quoted(text)}")
+        prompt, parameters = text("text_input", body.get("text_input")), body.get("parameters", {})
         if not isinstance(parameters, dict):
             raise ParameterError("parameters", f"expected an object, got {quoted(parameters)}")
+        head = {"model_name": name, "model_version": "1"} | ({"id": text("id", body["id"])} if "id" in body else {})
         # Triton's clients put parameters at the top level too, and TensorRT-LLM's send "" for no words.
         given = {key: value for key, value in (body | parameters).items() if value not in (None, "")}
-        sampling = read_sampling({"max_tokens": 20, "stop": given.get("stop_words", ())} | given, n=(1,))
-        generation = await asyncio.to_thread(llm.submit, text, sampling)
+        logprobs = 0 if switch("details", given.get("details", False)) else None
+        sampling = read_sampling({"max_tokens": 20, "stop": given.get("stop_words", ())} | given, logprobs, n=(1,))
+        generation = await asyncio.to_thread(llm.submit, prompt, sampling)
         request.on_end(generation.cancel)
         if streaming:
-            return Events(document(chunk) async for chunk in generation)
-        return json_reply(document(await generation))
+            return Events(document(head, chunk, True) async for chunk in generation)
+        return json_reply(document(head, await generation, False))
 
     tails = {"/generate": False, "/generate_stream": True}
     routes = {tail: Route("generate", "POST", partial(generate, streaming=each)) for tail, each in tails.items()}

@@ -9,7 +9,7 @@ from typing import Any
 
 from engine_io import __version__
 from engine_io.integrations.triton.config import model_config
-from engine_io.serve.codec import JSON_LENGTH, decode_request, encode_response
+from engine_io.serve.codec import JSON_LENGTH, decode_raw, decode_request, encode_response
 from engine_io.serve.exchange import JSON, Refusal, Reply, Request, Route, compress, constant, json_reply
 from engine_io.serve.models import Model
 from engine_io.types.spec import TensorSpec
@@ -58,14 +58,17 @@ class Inference:
     async def ready(self, request: Request) -> Reply:
         if not self._model.ready:
             raise Refusal(503, "the model has stopped taking requests")
-        return json_reply({"ready": True})
+        return json_reply({"name": self._name, "ready": True})
 
     async def infer(self, request: Request) -> Reply:
         length = request.headers.get(_JSON_LENGTH)
         body = await request.body(int(length) if length and length.isdigit() and len(length) < 20 else 0)
         start, outcome = perf_counter_ns(), self._fail
         try:
-            message = decode_request(body, None if length is None else length.decode("latin-1"))
+            if length == b"0":
+                message = decode_raw(body, self._model.inputs, self._model.max_batch > 0)
+            else:
+                message = decode_request(body, None if length is None else length.decode("latin-1"))
             outputs = await self._model.infer(message, request)
             answer, end = encode_response(self._name, outputs.numpy(), message)
             outcome = self._success

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from engine_io.errors import TensorNameError
-from engine_io.integrations.outgoing import run_linear
 from engine_io.integrations.rows import Feed, rows_of
 from engine_io.llm import LLM, tensors
 from engine_io.serve.batching import Batcher, Outputs
@@ -69,7 +68,7 @@ class EngineModel:
         self.inputs: Mapping[str, TensorSpec] = engine.inputs
         self.outputs: Mapping[str, TensorSpec] = engine.outputs
         self.max_batch, self.work, self._accepted = options.max_batch, Work(), 0
-        self._relay, self._engine_run = relay, partial(run_linear(engine), cast=options.cast)
+        self._relay, self._engine, self._cast = relay, engine, options.cast
         self._capacity = options.queue + options.workers * max(options.max_batch, 1)
         self._batcher = Batcher(self._run, relay, options.max_batch, options.batch_delay) if self.max_batch else None
 
@@ -97,7 +96,7 @@ class EngineModel:
 
     def _run(self, feed: Feed, outputs: Outputs, requests: int) -> TensorMap:
         start = perf_counter_ns()
-        result = self._engine_run(feed, outputs)
+        result = self._engine.run(feed, outputs, cast=self._cast)
         self.work.add(start, rows_of(feed) if self.max_batch else 1, requests)
         return result
 

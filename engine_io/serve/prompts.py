@@ -23,6 +23,7 @@ FIELDS = {  # a parameter, and the field of Sampling that it sets; of two for on
     **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos")},
     "max_completion_tokens": "max_tokens",
     "stop_token_ids": "stop_tokens",
+    "cache_salt": "cache_salt",
 }
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {  # a parameter that would change the answer, and the values that do not

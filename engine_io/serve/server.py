@@ -12,6 +12,7 @@ import uvicorn
 
 from engine_io.errors import ArgumentError, FileError, quoted
 from engine_io.integrations.heap import keep_freed_blocks
+from engine_io.limits import MAX_SILENT_SECONDS
 from engine_io.llm import LLM
 from engine_io.serve.app import App
 from engine_io.serve.connection import Connection
@@ -56,7 +57,7 @@ class Server:
             server_header=False,
             date_header=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=75,  # longer than clients and load balancers keep an idle connection
+            timeout_keep_alive=MAX_SILENT_SECONDS,
             timeout_graceful_shutdown=options.drain,  # type: ignore[arg-type]
         )
         self._uvicorn = uvicorn.Server(config)

@@ -1,7 +1,10 @@
 import gzip
 import socket
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from http.client import IncompleteRead
 
 import numpy as np
 import pytest
@@ -313,3 +316,42 @@ def test_outputs_that_do_not_follow_the_rows_are_never_split(serve):
 def test_batching_needs_a_free_first_axis(serve):
     with pytest.raises(eio.ArgumentError, match='free first axis, and input "x"'):
         serve("g (float[3] x) => (float[3] y) { y = Neg(x) }", max_batch=4)
+
+
+def test_a_raw_body_is_the_one_input(serve):
+    x, raw = np.arange(6, dtype=np.float32).reshape(2, 3), {LENGTH: 0}
+    client = serve(PAIR)
+    assert tensors(client.post(INFER, x.tobytes(), raw))["twice"].tolist() == (x * 2).tolist()
+    assert tensors(serve(MEAN, max_batch=4).post(INFER, x.tobytes(), raw))["y"].tolist() == [[2.5]]
+    for answer, message in [
+        (client.post(INFER, x.tobytes()[:-4], raw), "takes 12 bytes"),
+        (serve(MEAN).post(INFER, x.tobytes(), raw), "one free axis"),
+        (serve(ECHO).post(INFER, x.tobytes(), raw), "one input"),
+    ]:
+        assert answer.status == 400 and message in answer.json["error"]
+
+
+def test_a_models_readiness_gives_its_name(serve):
+    assert serve(PAIR).get("/v2/models/m/ready").json == {"name": "m", "ready": True}
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /v2", f"POST {INFER} HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{{".encode()]
+)
+def test_a_client_that_stops_sending_is_dropped(serve, monkeypatch, sent):
+    monkeypatch.setattr("engine_io.serve.connection.MAX_SILENT_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", serve(PAIR).port), timeout=30) as stalled, suppress(ConnectionError):
+        stalled.sendall(sent)
+        assert stalled.recv(1) == b""
+
+
+def test_a_client_that_waits_for_a_slow_run_is_kept_and_one_that_never_reads_is_dropped(serve, gate, monkeypatch):
+    monkeypatch.setattr("engine_io.serve.connection.MAX_SILENT_SECONDS", 0.5)
+    client = serve(PAIR)
+    patient, deaf = (send(client, {"x": np.ones((rows, 3), np.float32)}) for rows in (1, 2**21))
+    time.sleep(1.2)
+    gate.opened.set()
+    assert tensors(receive(patient))["twice"].tolist() == [[2, 2, 2]]
+    until(lambda: not client.server._uvicorn.server_state.connections)
+    with pytest.raises((ConnectionError, IncompleteRead)):
+        receive(deaf)

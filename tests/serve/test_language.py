@@ -230,3 +230,20 @@ def test_the_generate_extension_takes_and_gives_text(client, llm):
     assert "".join(event["text_output"] for event in events) == text
     assert events[-1]["details"] == {"finish_reason": "length"}
     assert "text_input" in client.post("/v2/models/m/generate", {}).json["error"]
+
+
+def test_the_generate_extension_returns_the_id_and_details_on_request(client):
+    body = {"id": "42", "text_input": "hello", "parameters": {"max_tokens": 4, "temperature": 0, "details": True}}
+    whole, events = (
+        client.post("/v2/models/m/generate", body).json,
+        client.post("/v2/models/m/generate_stream", body).events,
+    )
+    assert {answer["id"] for answer in (whole, *events)} == {"42"}
+    for tokens in (whole["details"]["logprobs"], [event["details"]["token"] for event in events]):
+        assert tuple(token["id"] for token in tokens) == greedy(ids_of("hello"), 4)
+        assert all(token["logprob"] < 0 and token["special"] is False for token in tokens)
+
+
+def test_a_cache_salt_keeps_callers_prefixes_apart(client):
+    answers = [client.post(TEXT, ASK | {"prompt": "hello" * 20, "cache_salt": salt}).json for salt in "aba"]
+    assert [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers] == [0, 0, 99]

@@ -12,7 +12,6 @@ from types import MappingProxyType
 from typing import Any
 
 from engine_io.backends.load import load_engine
-from engine_io.integrations.outgoing import run_linear
 from engine_io.integrations.rows import likeness, rows_of, run_joined
 from engine_io.integrations.triton.requests import backend, failure, from_request, respond, to_response
 from engine_io.llm import load_llm, tensors
@@ -43,7 +42,6 @@ class EngineModel(Model):
 
     def load(self, path: Path, options: dict[str, Any]) -> None:
         self.engine = load_engine(path, **options)
-        self._run_linear = run_linear(self.engine)
         self._scalars = [name for name, spec in self.engine.inputs.items() if spec.shape == ()]
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -59,7 +57,7 @@ class EngineModel(Model):
     def _run(self, feed: TensorMap) -> TensorMap:
         """Triton has no scalars, so each travels with the shape (1,)."""
         feed.update({name: feed[name].reshape(()) for name in self._scalars if name in feed})
-        outputs = self._run_linear(feed, cast=self.cast)
+        outputs = self.engine.run(feed, cast=self.cast)
         outputs.update({name: tensor[None] for name, tensor in outputs.items() if not tensor.shape})
         return outputs
 
