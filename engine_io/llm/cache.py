@@ -77,7 +77,8 @@ class Cache(ABC):
             self.prefill(0, 0, short[:-1])
         lengths = [len(short) - 1, *[0] * (last - 1), len(text) - 1][: self.slots]
         pieced, *_ = self.decode({0: short[-1], last: short[-1]}, lengths)
-        if np.linalg.norm(pieced - whole) > 0.35 * np.linalg.norm(whole - whole.mean()):  # loose, for quantised models
+        apart = np.linalg.norm(pieced - whole) > 0.35 * np.linalg.norm(whole - whole.mean())  # loose, for 4-bit weights
+        if apart and not self.mixes:  # one that mixes is never batched, and rounds each piece in another way
             raise LoadError(
                 f"this decoder's inputs suggest a {self._decoder.kind} cache, but used so it gives other logits in a "
                 "batch than alone; keep its exporter's config files beside it, or use `engine-io export`"

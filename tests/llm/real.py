@@ -82,6 +82,18 @@ def optimum_export():
     return once("optimum", make)
 
 
+def quantised_export():
+    """optimum's export with 8-bit weights and activations, as ONNX Runtime's dynamic quantisation makes it."""
+
+    def make(folder):
+        from onnxruntime.quantization import quantize_dynamic
+
+        shutil.copytree(optimum_export(), folder, ignore=shutil.ignore_patterns("*.onnx"))
+        quantize_dynamic(optimum_export() / "model.onnx", folder / "model.onnx", op_types_to_quantize=["MatMul"])
+
+    return once("quantised", make)
+
+
 def genai_export(name="genai", *options):
     def make(folder):
         builder = [genai_venv() / "python", "-m", "onnxruntime_genai.models.builder", "-p", "fp32", "-e", "cpu"]

@@ -55,11 +55,19 @@ def test_greedy_tokens_are_those_of_transformers_alone_and_together(reference, e
         def submit(prompt, count):
             return llm.submit(prompt, Sampling(max_tokens=count, ignore_eos=True, logprobs=0))
 
-        assert (llm.cache_kind, llm.eos) == (kind, {2})
+        assert (llm.cache_kind, llm.eos, llm.batches) == (kind, {2}, True)
         assert llm.tokenizer.chat(MESSAGES) == expected["chat"]
         assert_same((submit(*job) for job in jobs), expected)
         assert_same([submit(*job) for job in jobs], expected)
         assert llm.stats().cached_tokens > len(jobs[4][0]) if reuse else not llm.stats().cached_tokens
+
+
+def test_dynamically_quantised_answers_are_the_same_alone_and_together():
+    sampling = Sampling(max_tokens=12, logprobs=0)
+    with load_llm(real.quantised_export(), context=256) as llm:
+        alone = [llm.submit(text, sampling).result() for text in TEXTS[:4]]
+        together = [llm.submit(text, sampling) for text in TEXTS[:4]]
+        assert [generation.result() for generation in together] == alone and not llm.batches
 
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
