@@ -24,5 +24,6 @@ def cast(source: Any, dtype: Any, location: Location | str | None = None, device
     if tensor.dtype is not dtype and tensor.layout and tensor.layout.padded:  # padding holds no values to convert
         result = from_logical(convert(logical_values(tensor), dtype), tensor.layout)
     elif tensor.dtype is not dtype:
-        result = from_values(convert(values_of(on_host(tensor)), dtype)).with_layout(tensor.layout)
+        result = from_values(convert(values_of(on_host(tensor)), dtype))
+        result._declared = tensor._declared
     return to(result, location or tensor.location, tensor.device if device is None else device)

@@ -167,7 +167,7 @@ def copy_all(pairs: Iterable[tuple[Tensor, Tensor]], stream: Any = None) -> None
             continue
         if dst.dtype.packed:
             dst, src = _packed_pair(dst, src, stream)
-        if GPU in (dst.location, src.location):
+        if dst.location is GPU or src.location is GPU:
             by_device.setdefault(dst.device if dst.location is GPU else src.device, []).append((dst, src))
         else:
             settle(dst, src)

@@ -27,12 +27,10 @@ def uninitialised(
 ) -> Tensor:
     """New memory for a logical shape, with nothing written to it, not even to its padding."""
     logical, _, size = measure(shape)
-    memory = logical
     if layout is not None:
-        memory, _, size = measure(layout.memory_shape(logical, dtype))
+        return uninitialised(layout.memory_shape(logical, dtype), dtype, location, device).with_layout(layout, logical)
     ptr, owner = allocate(byte_size(size, dtype.bits), location, device)
-    tensor = Tensor(location, dtype, memory, ptr, None, None, None, device if location is GPU else 0, owner)
-    return tensor if layout is None else tensor.with_layout(layout, logical)
+    return Tensor(location, dtype, logical, ptr, None, None, None, device if location is GPU else 0, owner)
 
 
 def resolve_type(

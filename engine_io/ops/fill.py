@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from engine_io.errors import ShapeError
 from engine_io.memory.address import Array
 from engine_io.ops.copy import clone, copy_all, writable
 from engine_io.ops.create import resolve_type, uninitialised
 from engine_io.ops.logical import from_logical
 from engine_io.ops.pieces import paired_views
 from engine_io.ops.transfer import queued
-from engine_io.ops.values import as_bytes, python_values
+from engine_io.ops.values import as_bytes, one_number
 from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
@@ -63,10 +62,8 @@ def fill(target: Any, value: Any, stream: Any = None) -> None:
     Waits as `copy` does.
     """
     tensor = writable(target)
-    number = python_values(value, tensor.dtype)
-    if number.ndim:
-        raise ShapeError(f"fill takes one number, got shape {number.shape}; copy an array with engine_io.copy")
-    if tensor.size == prod(tensor.logical_shape):
+    number = one_number(value, tensor.dtype, "fill")
+    if not tensor._declared or tensor.size == prod(tensor.logical_shape):
         _spread(tensor, number, stream)
     elif tensor.dtype.packed and tensor.layout:  # padding can begin inside a byte, where no view can
         copy_all([(tensor, from_logical(np.full(tensor.logical_shape, number), tensor.layout))], stream)
@@ -82,20 +79,21 @@ def zero(tensor: Tensor, stream: Any = None) -> None:
 
 
 def _spread(tensor: Tensor, number: Array, stream: Any) -> None:
-    if not tensor.size:
+    if 0 in tensor.shape:
         return
     if tensor.dtype.packed:
         tensor, number = as_bytes(tensor), np.asarray(number.view(np.uint8) % 16 * 0x11, np.uint8)
-    pattern = set(number.tobytes())
-    if tensor.contiguous and len(pattern) == 1:
-        if tensor.location is GPU:
-            with queued([tensor], stream) as work:
-                work.stream.memset(tensor.ptr, pattern.pop(), tensor.nbytes)
-        else:
-            settle(tensor)
-            ctypes.memset(tensor.ptr, pattern.pop(), tensor.nbytes)
-    elif tensor.location is GPU:
+    raw, on_gpu = number.tobytes(), tensor.location is GPU
+    one_byte = raw.count(raw[0]) == len(raw) and tensor.contiguous
+    if on_gpu and one_byte:
+        with queued([tensor], stream) as work:
+            work.stream.memset(tensor.ptr, raw[0], tensor.nbytes)
+    elif on_gpu:
         copy_all([(tensor, clone(number, GPU, tensor.device, stream).broadcast_to(tensor.shape))], stream)
-    else:
+    elif one_byte:
         settle(tensor)
+        ctypes.memset(tensor.ptr, raw[0], tensor.nbytes)
+    elif tensor.dtype.in_numpy:
         tensor.numpy()[...] = number
+    else:  # ml_dtypes would copy the values one at a time
+        tensor.numpy().view(f"u{len(raw)}")[...] = int.from_bytes(raw, "little")

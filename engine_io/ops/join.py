@@ -14,9 +14,9 @@ from engine_io.memory.address import Array
 from engine_io.ops.copy import copy_all, on_host, to
 from engine_io.ops.create import uninitialised
 from engine_io.ops.fill import fill
-from engine_io.ops.values import from_values, python_values, readable, values_of
+from engine_io.ops.values import from_values, one_number, readable, values_of
 from engine_io.tensor.tensor import Tensor
-from engine_io.types.dtype import DTYPES, DType
+from engine_io.types.dtype import DTYPES
 from engine_io.types.layout import NCHW
 from engine_io.types.location import CPU, GPU
 from engine_io.types.sizes import Shape, measure
@@ -111,7 +111,7 @@ def _join_arrays(arrays: Sequence[Array], axis: int, stack: bool, pad: Any, what
     axis, shape, extents, filled = _measure(shapes, axis, stack, pad is not None, what)
     joined = np.empty(shape, arrays[0].dtype)
     if not filled:
-        joined[...] = _padding(pad, DTYPES[joined.dtype])
+        joined[...] = one_number(pad, DTYPES[joined.dtype], "pad=")
         for window, array in zip(_windows(shapes, axis, stack, extents), arrays, strict=True):
             joined[window] = array
     else:
@@ -124,16 +124,9 @@ def _join_on_gpu(tensors: list[Tensor], axis: int, stack: bool, pad: Any, what: 
     axis, shape, extents, filled = _measure(shapes, axis, stack, pad is not None, what)
     joined = uninitialised(shape, first.dtype, GPU, first.device)
     if not filled:
-        fill(joined, _padding(pad, first.dtype))
+        fill(joined, one_number(pad, first.dtype, "pad="))
     copy_all(zip(map(joined.__getitem__, _windows(shapes, axis, stack, extents)), tensors, strict=True))
     return joined, extents
-
-
-def _padding(pad: Any, dtype: DType) -> Array:
-    value = python_values(pad, dtype)
-    if value.ndim:
-        raise ShapeError(f"pad= takes one number, got shape {value.shape}")
-    return value
 
 
 def _declared_like(first: Tensor, joined: Tensor, axis: int, stack: bool) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -117,6 +118,22 @@ def python_values(values: Any, dtype: DType | None = None, cast: bool = False) -
         if changed.any():
             raise DTypeError(f"{dtype} cannot hold the value {array[changed].flat[0]}")
     return result
+
+
+def one_number(value: Any, dtype: DType, taker: str) -> Array:
+    """`python_values` of the single number that `taker` needs, as an array that must not be changed."""
+    number = (
+        _number(value, not value and str(value), dtype) if type(value) in (int, float) else python_values(value, dtype)
+    )
+    if number.ndim:
+        raise ShapeError(f"{taker} takes one number, got shape {number.shape}")
+    return number
+
+
+@lru_cache(maxsize=256, typed=True)
+def _number(value: float, zero: object, dtype: DType) -> Array:
+    """`zero` tells -0.0 from 0.0, which are equal as keys."""
+    return python_values(value, dtype)
 
 
 def _from_huge(array: Array, dtype: DType | None) -> Array:

@@ -76,3 +76,8 @@ def test_arrays_and_read_only_targets_are_refused():
         eio.fill(np.ones(2), [1, 2])
     with pytest.raises(eio.ArgumentError, match="read-only"):
         eio.fill(b"abc", 0)
+
+
+def test_numbers_that_compare_equal_keep_their_own_bits():
+    for _ in range(2):
+        assert [np.signbit(eio.full((1,), zero).item()) for zero in (0.0, -0.0, 0)] == [False, True, False]
