@@ -38,7 +38,11 @@ class BoundMap(TensorMap):
             f"{quoted(name)} is bound to fixed memory; write into it with engine_io.copy(tensor, values)"
         )
 
-    __delitem__ = __setitem__
+    __delitem__ = pop = __setitem__  # type: ignore[assignment]
+
+    def clear(self) -> None:
+        for name in self:
+            del self[name]
 
 
 class Binding:

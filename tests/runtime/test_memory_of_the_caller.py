@@ -238,3 +238,11 @@ def test_a_binding_from_the_host_to_the_gpu_becomes_a_graph(sim, trt):
             binding.run()
         assert calls == {"cuGraphLaunch": 1, "cuStreamSynchronize": 1}
         assert_array_equal(host(binding.outputs["y"]), rows(30000) + 1)
+
+
+def test_no_tensor_can_be_taken_out_of_a_binding(load):
+    binding = load(INCREMENT).bind({"x": rows(2)})
+    for remove in (lambda m: m.pop("y"), lambda m: m.popitem(), lambda m: m.clear()):
+        with pytest.raises(eio.ArgumentError, match="bound to fixed memory"):
+            remove(binding.run())
+    assert binding.run()["y"].tolist() == (rows(2) + 1).tolist()

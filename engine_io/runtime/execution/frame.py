@@ -16,7 +16,7 @@ from engine_io.runtime.execution.slab import Slab, SlabLayout
 from engine_io.runtime.planning.checks import wrong_target
 from engine_io.runtime.planning.feed import Value
 from engine_io.runtime.planning.plan import Plan
-from engine_io.tensor.map import TensorMap, deferred_map
+from engine_io.tensor.map import TensorMap, deferred_map, map_of
 from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW
@@ -69,7 +69,7 @@ class Frame:
         produced = self.execute(values, targets, stream)
         if self._reader:
             return deferred_map(self._reader, self._results.copy())
-        return TensorMap(self.deliver(self.plan.wanted, produced, targets, stream))
+        return map_of(self.deliver(self.plan.wanted, produced, targets, stream))
 
     def execute(self, values: dict[str, Value], targets: dict[str, Tensor], stream: Any) -> Produced:
         """Stage, bind and run."""
