@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from functools import cache, lru_cache
 from os import PathLike
@@ -151,14 +152,15 @@ def _torch_dtype(dtype: object) -> DType | None:
 
 def _request(source: Any) -> Any:
     """A producer's capsule. GPU data is ready on the legacy default stream."""
-    if hasattr(source, "is_neg"):  # torch, which exports a lazily negated view without its sign
-        if source.is_neg():
+    if torch := hasattr(source, "is_neg") and sys.modules.get("torch"):
+        if source.is_neg():  # which would be exported without its sign
             raise ExchangeError("cannot share a lazily negated torch tensor; call resolve_neg() on it")
         source = source.detach() if source.requires_grad else source
     try:
         kind, device = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (DL_CPU, 0)
         if kind in (DL_CUDA, DL_CUDA_MANAGED):
-            with Device.of(device):  # a producer orders the streams of the current GPU, and torch refuses any other
+            # A producer orders the streams of the current GPU. torch refuses any other, and keeps its own note of it.
+            with torch.cuda.device(device) if torch else Device.of(device):
                 held = _capsule_of(source, stream=LEGACY)
         else:
             held = _capsule_of(source)

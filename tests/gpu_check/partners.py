@@ -64,6 +64,16 @@ def test_memory_is_shared_both_ways_with_no_copy(partner):
     np.testing.assert_array_equal(partner.download(partner.from_dlpack(ours)), VALUES)
 
 
+def test_a_torch_tensor_is_taken_from_a_gpu_that_is_not_current(gpu):
+    import torch
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    tensor = eio.as_tensor(torch.from_numpy(VALUES).to("cuda:1"))
+    assert (tensor.device, torch.cuda.current_device()) == (1, 0)
+    np.testing.assert_array_equal(eio.to(tensor, "cpu").numpy(), VALUES)
+
+
 def test_strided_views_are_read_in_logical_order(partner):
     np.testing.assert_array_equal(eio.to(partner.upload(VALUES).T[:, ::2], "cpu").numpy(), VALUES.T[:, ::2])
 

@@ -126,8 +126,8 @@ def allocator_calls(trt):
     Device.of(0).synchronize()
 
     class Allocator(trt.IOutputAllocator):
-        def reallocate_output(self, tensor_name, memory, size, alignment):
-            calls.append(f"reallocate_output(size={size}, alignment={alignment})")
+        def reallocate_output_async(self, tensor_name, memory, size, alignment, stream):
+            calls.append(f"reallocate_output_async(size={size}, alignment={alignment})")
             return y.ptr if size <= y.nbytes else 0
 
         def notify_shape(self, tensor_name, shape):

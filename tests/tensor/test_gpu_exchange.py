@@ -1,5 +1,6 @@
 """DLPack and the CUDA array interface on pinned and GPU memory, where streams have to be ordered."""
 
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -119,8 +120,25 @@ def test_a_cuda_array_is_read_after_its_stream(gpu):
             eio.as_tensor(SimpleNamespace(__cuda_array_interface__=interface | change))
 
 
-def test_a_producer_is_asked_with_its_own_gpu_current(sim):
+def test_torch_is_asked_within_its_own_choice_of_gpu(sim, monkeypatch):
     class LikeTorch(Producer):
+        is_neg, requires_grad = bool, False
+
+    memory, chosen = eio.to(SEVENS, "gpu", device=1), []
+    producer = LikeTorch((8,), device_type=2, device_id=1, data=memory.ptr)
+
+    @contextmanager
+    def device(index):
+        yield
+        chosen.append((index, len(producer.asked)))
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    assert_same(eio.as_tensor(producer), SEVENS)
+    assert chosen == [(1, 1)]
+
+
+def test_any_other_producer_is_asked_with_its_gpu_current(sim):
+    class Particular(Producer):
         def __dlpack__(self, **options):
             status, device = api().cuCtxGetDevice()
             if status or int(device) != 1:
@@ -128,7 +146,7 @@ def test_a_producer_is_asked_with_its_own_gpu_current(sim):
             return super().__dlpack__(**options)
 
     memory = eio.to(SEVENS, "gpu", device=1)
-    producer = LikeTorch((8,), device_type=2, device_id=1, data=memory.ptr)
+    producer = Particular((8,), device_type=2, device_id=1, data=memory.ptr)
     assert_same(eio.as_tensor(producer), SEVENS)
 
 
