@@ -97,14 +97,9 @@ def batched(name: str, value: Any) -> NDArray[Any]:
     spec, array = INPUTS[name], eio.to(value, "cpu").numpy()
     if array.dtype.kind not in {"b": "b", "f": "fiu"}.get(np.dtype(spec.dtype.numpy).kind, "iu"):
         raise DTypeError(f"input {quoted(name)}: expected {spec.dtype}, got {array.dtype}")
-    shape = spec.shape or ()
-    full: NDArray[Any] = (
-        array.reshape(-1, 1)
-        if name in SCALARS and array.ndim < 2
-        else array[None]
-        if array.ndim < len(shape)
-        else array
-    )
+    shape, full = spec.shape or (), array
+    if array.ndim < len(shape):
+        full = array.reshape(-1, 1) if name in SCALARS else array[None]
     if full.ndim != len(shape) or any(want not in (-1, got) for want, got in zip(shape, full.shape, strict=True)):
         raise ShapeError(f"input {quoted(name)}: expected {spec.shape_text()}, got {array.shape}")
     return full

@@ -54,12 +54,6 @@ def usable() -> bool:
     return not _unusable
 
 
-def forget_failure() -> None:
-    """Allow calls again, after the driver itself has been reset."""
-    global _unusable
-    _unusable = ""
-
-
 def device_count() -> int:
     """How many GPUs there are. No driver and no GPU are errors that say which."""
     try:

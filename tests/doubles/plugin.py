@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from engine_io.memory import trim
-from engine_io.memory.driver import forget_failure
+from engine_io.memory import driver
+from engine_io.memory.pool import trim
 from tests.doubles import simulator
 
 _STARTED = time.monotonic()
@@ -38,6 +38,11 @@ def pytest_runtest_teardown(item):
     seconds = item.config.getoption("--stop-after")
     if seconds is not None and time.monotonic() - _STARTED > seconds:
         item.session.shouldstop = "out of time"
+
+
+def forget_failure():
+    """A real driver never recovers from a sticky error; the simulated one does, when it is reset."""
+    driver._unusable = ""
 
 
 def release_everything():
