@@ -4,7 +4,8 @@ Each time is the median of five runs that take turns, with compiled bytecode at 
 MiniLM. Polygraphy reads its own JSON format, which holds the same arrays. The memory rows use two safetensors files of
 2 GB, one FP32 tensor each, and give the peak of the process's anonymous memory as Linux reports it: the pages of a
 mapped file belong to the system's cache, which drops them when it needs to.
-Our `inspect` loads the model into the runtime, and Polygraphy's only parses the file.
+Our `inspect` loads the model into the runtime, and Polygraphy's only parses the file. Our `bench` makes each run in
+up to three ways, to split its time. `export` and `generate` are timed with the language models.
 """
 
 from __future__ import annotations
@@ -28,6 +29,19 @@ import engine_io as eio
 from benchmarks.timing import Row
 
 OURS, THEIRS = ([str(Path(sys.executable).with_name(name))] for name in ("engine-io", "polygraphy"))
+BACKENDS = "import onnxruntime, tensorrt_rtx, tensorrt_lean, cuda.bindings.driver"
+BUILD = """
+import sys, tensorrt_rtx as trt
+builder = trt.Builder(logger := trt.Logger())
+network, config = builder.create_network(0), builder.create_builder_config()
+profile = builder.create_optimization_profile()
+assert (parser := trt.OnnxParser(network, logger)).parse_from_file(sys.argv[1])
+for index in range(network.num_inputs):
+    profile.set_shape(network.get_input(index).name, (1, 1), (8, 128), (8, 128))
+config.add_optimization_profile(profile)
+config.clear_flag(trt.BuilderFlag.TF32)
+open(sys.argv[2], "wb").write(builder.build_serialized_network(network, config))
+"""
 
 
 def start(command: list[str]) -> subprocess.Popen[bytes]:
@@ -75,6 +89,12 @@ def timings(folder: Path) -> Iterator[Row]:
     yield versus(
         "`run --random`", "`polygraphy run`", [*OURS, "run", model, "--random", "--shapes", shapes], their_run, None
     )
+    timed = [*OURS, "bench", model, "--shapes", shapes, "--runs", "100"]
+    yield versus("`bench`, 100 runs", "`polygraphy run`", timed, [*their_run, "--iterations", "110"], None)
+    yield versus("`doctor`", "importing the backends", [*OURS, "doctor"], [sys.executable, "-c", BACKENDS], None)
+    plan = str(folder / "m.plan")
+    build = [*OURS, "build", model, "-o", plan, "--max-shapes", "input_ids:8x128"]
+    yield versus("`build`", "a bare TensorRT-RTX script", build, [sys.executable, "-c", BUILD, model, plan], None)
     random = np.random.default_rng(0)
     values = random.standard_normal((4, 64, 32000), np.float32)
     a, their_a = write(folder / "a", values)

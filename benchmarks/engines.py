@@ -1,6 +1,6 @@
 """`engine.run` on whole models, where the runtime should be all of the cost: MiniLM (Xenova/all-MiniLM-L6-v2), the
-speech model rhasspy/piper-voices en_US-ljspeech-medium with its noise off, and a five-layer convolutional classifier
-with random weights. Both sides have one thread for a run and read every output. A figure is the median of rounds that
+speech model rhasspy/piper-voices en_US-ljspeech-medium with its noise off, and the image classifier
+timm/resnet18.a1_in1k. Both sides have one thread for a run and read every output. A figure is the median of rounds that
 take turns."""
 
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def rows() -> Iterator[Row]:
     cases = {"MiniLM, 1 x 8": [sentences(1, 8)], "MiniLM, 8 x 128": [sentences(8, 128)]}
     yield from compared(models.minilm(), cases)
     images = np.random.default_rng(0).random((32, 3, 224, 224), np.float32)
-    cases = {"classifier, batch 1": [{"image": images[:1]}], "classifier, batch 32": [{"image": images}]}
+    cases = {"ResNet-18, batch 1": [{"image": images[:1]}], "ResNet-18, batch 32": [{"image": images}]}
     yield from compared(models.classifier(), cases)
     phonemes = np.random.default_rng(0).integers(1, 60, (1, 24))
     feed = {"input": phonemes, "input_lengths": np.array([24]), "scales": np.array([0, 1, 0], np.float32)}

@@ -4,6 +4,7 @@ Each save makes a new file."""
 
 from __future__ import annotations
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -60,6 +61,28 @@ def whole(path: Path, peer: str, save: Callable[..., object], load: Callable[...
         )
 
 
+def single(folder: Path, count: int) -> Iterator[Row]:
+    array, size = np.ones(count, "float32"), f"{count * 4 // 1024} kB"
+    npy, raw, text = folder / "x.npy", folder / "x.bin", folder / "x.json"
+    array.tofile(raw)
+
+    def anew(path: Path, save: Callable[..., object]) -> Callable[[], object]:
+        return lambda: (path.unlink(missing_ok=True), save(path, array))
+
+    def dump(path: Path, values: np.ndarray) -> None:
+        path.write_text(json.dumps({"x": values.tolist()}))
+
+    for path, peer, save, load in [
+        (npy, "NumPy", np.save, np.load),
+        (text, "`json`", dump, lambda path: np.array(json.loads(path.read_bytes())["x"])),
+    ]:
+        yield versus(f"save {size}, {path.suffix}", peer, anew(path, eio.save_tensors), anew(path, save))
+        ours, theirs = (lambda: eio.load_tensors(path)["x"].numpy().sum()), (lambda: load(path).sum())  # noqa: B023
+        yield versus(f"load {size}, {path.suffix}", peer, ours, theirs)
+    ours, theirs = (lambda: eio.load_raw(raw, "fp32", -1).numpy().sum()), (lambda: np.fromfile(raw, "float32").sum())
+    yield versus(f"`load_raw`, {size}", "NumPy", ours, theirs)
+
+
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -68,3 +91,5 @@ def rows() -> Iterator[Row]:
             folder / "t.safetensors", "safetensors", safetensors.numpy.save_file, safetensors.numpy.load_file
         )
         yield from whole(folder / "t.npz", "NumPy", lambda arrays, path: np.savez(path, **arrays), np.load)
+        for count in (256, 2**20):
+            yield from single(folder, count)

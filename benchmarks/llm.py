@@ -28,16 +28,20 @@ import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from benchmarks.timing import Row
+from benchmarks.timing import Row, race
 from engine_io.llm import Sampling, load_llm
 from tests.llm import real
 
 THREADS, SLOTS, CONTEXT, ROUNDS = 2, 8, 1024, 3
 PEERS = Path(__file__).with_name("llm_peers.py")
+PIPELINE = """import sys, transformers
+transformers.pipeline("text-generation", sys.argv[1])("Once upon a time", max_new_tokens=32, do_sample=False)"""
 MIX, STREAM = "the mix, a token", "one stream of 128, a token"
 
 
@@ -162,7 +166,11 @@ def against_peers(mixes) -> Iterator[Row]:
     pruned = real.genai_export("genai-pruned", "prune_lm_head=true")
     with load() as llm:
         with static_batches("genai", real.genai_venv(), pruned) as genai:
-            yield compare(MIX, "onnxruntime-genai", ours(llm), genai, mixes, 1 / 2)
+            before = llm.stats()
+            yield (whole := compare(MIX, "onnxruntime-genai", ours(llm), genai, mixes, 1 / 2))
+            after = llm.stats()
+            share = (after.engine_seconds - before.engine_seconds) / (after.step_seconds - before.step_seconds)
+            yield Row("floor of the mix: the engine's time alone", whole.peer, whole.ours * share, whole.theirs)
             yield compare(STREAM, "onnxruntime-genai", ours(llm), genai, streams, 1 / 0.97)
             mixes, streams = mixes[:1], streams[:3]
             with load(pruned) as same_graph:
@@ -188,6 +196,54 @@ def over_http(mixes) -> Row:
 
         work = f"{MIX}, over HTTP, all at once"
         return compare(work, "ours, one at a time", clients(32, request), clients(1, request), mixes, 1 / 3, False)
+
+
+def commands() -> Iterator[Row]:
+    """Whole processes."""
+
+    def seconds(*command):
+        start = time.perf_counter()
+        real.call(*command)
+        return time.perf_counter() - start
+
+    with TemporaryDirectory() as scratch:
+        mine = seconds(sys.executable, "-m", "engine_io", "export", real.weights(), "-o", f"{scratch}/ours")
+        optimum = real.optimum_venv() / "optimum-cli", "export", "onnx", "--task", "text-generation-with-past"
+        yield Row(
+            "`export`", "`optimum-cli export`", mine, seconds(*optimum, "-m", real.weights(), f"{scratch}/theirs")
+        )
+    options = "--max-tokens", 32, "--threads", THREADS
+    mine = seconds(sys.executable, "-m", "engine_io", "generate", real.smol(), "Once upon a time", *options)
+    yield Row(
+        "`generate`, 32 tokens",
+        "a transformers pipeline",
+        mine,
+        seconds(real.genai_venv() / "python", "-c", PIPELINE, real.weights()),
+    )
+
+
+def text_routes() -> Iterator[Row]:
+    """One token for a prompt that is in the cache, so that the route is as much of the time as it can be."""
+    options = "--context", CONTEXT, "--threads", THREADS, "--name", "smol"
+    messages, one = [{"role": "user", "content": "Hello"}], {"max_tokens": 1, "temperature": 0}
+    with load(reuse=True) as llm, server(sys.executable, "-m", "engine_io", "serve", real.smol(), *options) as post:
+
+        def direct(ids):
+            return lambda: llm.submit(ids, Sampling(max_tokens=1)).result()
+
+        chat, plain = direct(llm.tokenizer.chat(messages)), direct("Hello")
+        for path, body, same in [
+            ("/v1/chat/completions", {"messages": messages}, chat),
+            ("/v1/chat/completions", {"messages": messages, "stream": True}, chat),
+            ("/v1/completions", {"prompt": "Hello"}, plain),
+            ("/v2/models/smol/generate", {"text_input": "Hello"}, plain),
+            ("/v2/models/smol/generate_stream", {"text_input": "Hello"}, plain),
+        ]:
+            times = []
+            for call in (partial(post, path, body | one), same):
+                time.sleep(0.3)  # the other's threads stop spinning
+                times += race(call)
+            yield Row(f"one token by `{path}`{', streamed' * ('stream' in body)}", "`llm.submit`", *times)
 
 
 def overhead() -> Row:
@@ -253,6 +309,8 @@ def rows() -> Iterator[Row]:
     mixes = [mix(seed) for seed in range(ROUNDS)]
     yield from against_peers(mixes)
     yield over_http(mixes)
+    yield from text_routes()
+    yield from commands()
     yield overhead()
     yield next_turn()
     yield from memory()

@@ -3,6 +3,7 @@
 import numpy as np
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
+from safetensors.numpy import load_file
 
 
 def _serialised(nodes, inputs, outputs, weights=()):
@@ -29,16 +30,25 @@ def features(count):
 
 
 def classifier():
-    """A convolutional image classifier for (batch, 3, 224, 224), with seeded random weights."""
-    random, nodes, weights, value = np.random.default_rng(0), [], [], "image"
-    for at, (inner, outer) in enumerate([(3, 32), (32, 64), (64, 128), (128, 256), (256, 512)]):
-        weights.append(numpy_helper.from_array(random.normal(0, 0.05, (outer, inner, 3, 3)).astype("f"), f"w{at}"))
-        nodes.append(helper.make_node("Conv", [value, f"w{at}"], [f"c{at}"], strides=[2, 2], pads=[1] * 4))
-        nodes.append(helper.make_node("Relu", [f"c{at}"], [value := f"r{at}"]))
-    weights.append(numpy_helper.from_array(random.normal(0, 0.05, (512, 1000)).astype("f"), "head"))
-    nodes += [helper.make_node("GlobalAveragePool", [value], ["pool"]), helper.make_node("Flatten", ["pool"], ["flat"])]
-    nodes.append(helper.make_node("MatMul", ["flat", "head"], ["logits"]))
-    return _serialised(nodes, [("image", ["batch", 3, 224, 224])], [("logits", ["batch", 1000])], weights)
+    """timm's ResNet-18 for (batch, 3, 224, 224), written as ONNX from its published weights."""
+    weights, nodes = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")), []
+
+    def op(kind, *inputs, output=None, **attributes):
+        nodes.append(helper.make_node(kind, inputs, [output or f"v{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def normed(x, conv, norm, stride):
+        x = op("Conv", x, f"{conv}.weight", strides=[stride] * 2, pads=[weights[f"{conv}.weight"].shape[-1] // 2] * 4)
+        return op("BatchNormalization", x, *(f"{norm}.{p}" for p in ("weight", "bias", "running_mean", "running_var")))
+
+    x = op("MaxPool", op("Relu", normed("image", "conv1", "bn1", 2)), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for at in (f"layer{layer}.{block}." for layer in (1, 2, 3, 4) for block in (0, 1)):
+        stride = 2 if f"{at}downsample.0.weight" in weights else 1
+        y = normed(op("Relu", normed(x, at + "conv1", at + "bn1", stride)), at + "conv2", at + "bn2", 1)
+        x = op("Relu", op("Add", y, x if stride == 1 else normed(x, at + "downsample.0", at + "downsample.1", stride)))
+    op("Gemm", op("Flatten", op("GlobalAveragePool", x)), "fc.weight", "fc.bias", transB=1, output="logits")
+    used = [numpy_helper.from_array(array, name) for name, array in weights.items() if "num_batches" not in name]
+    return _serialised(nodes, [("image", ["batch", 3, 224, 224])], [("logits", ["batch", 1000])], used)
 
 
 def minilm():

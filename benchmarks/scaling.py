@@ -1,5 +1,6 @@
 """Ten times the work, against the work once: the ratio should be near 10, and the goal is 12. Memory is the peak that
-`tracemalloc` sees. The last rows time a new process, from its start to its exit."""
+`tracemalloc` sees. The floor wraps each array in a bare object with a view: past a few thousand objects, Python's own
+allocator and collector cost more for each. The last rows time a new process, from its start to its exit."""
 
 import compileall
 import subprocess
@@ -35,8 +36,23 @@ def submitting(count):
     return lambda: [pending.wait() for pending in [engine.submit(feed) for _ in range(count)]]
 
 
+class Bare:
+    __slots__ = ("view",)
+
+    def __init__(self, array):
+        self.view = array.view()
+
+
+def wrap(named):
+    return {name: Bare(array) for name, array in named.items()}
+
+
 def on(function, *arguments):
     return lambda: function(*arguments)
+
+
+def process(code):
+    return on(subprocess.check_call, [sys.executable, "-c", code])
 
 
 def peak(work):
@@ -65,9 +81,12 @@ def rows() -> Iterator[Row]:
             more, once = make(10), make(1)
             yield versus(f"10 times {work}: time", "once", more, once, 12)
             yield Row(f"10 times {work}: memory", "once", peak(more), peak(once), 12, "B")
+    yield versus("floor of 10 times a TensorMap: time", "once", on(wrap, arrays(10_000)), on(wrap, arrays(1000)))
     compileall.compile_dir(eio.__path__[0], quiet=1)  # as an install does
-    numpy = on(subprocess.check_call, [sys.executable, "-c", "import numpy"])
     for code in ("import engine_io", "from engine_io import Tensor, TensorMap", "from engine_io import load_engine"):
-        yield versus(
-            f"`{code}`", "`import numpy`", on(subprocess.check_call, [sys.executable, "-c", code]), numpy, 1.5, 3
-        )
+        yield versus(f"`{code}`", "`import numpy`", process(code), process("import numpy"), 1.5, 3)
+    ours, theirs = (
+        f"import engine_io; engine_io.load_engine({relus(1)})",
+        f"import onnxruntime; onnxruntime.InferenceSession({relus(1)})",
+    )
+    yield versus("importing, and loading a one-operator model", "ONNX Runtime", process(ours), process(theirs), None, 3)

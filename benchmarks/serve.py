@@ -82,19 +82,23 @@ def measure(scratch: Path) -> Iterator[Row]:
         stack.enter_context(triton_server(setting("home"), setting("python"), scratch / "models"))
         for work, name, feed, binary, goals in CASES:
             script = write_script(scratch, feed, binary)
-            rivals = [(ours[name].port, name), (8000, f"{name}1"), (8000, f"{name}2")]
+            rivals = [infer(ours[name].port, name), infer(8000, f"{name}1"), infer(8000, f"{name}2")]
             for connections, goal in goals.items():
                 mine, *theirs = compete(script, rivals, connections)
                 yield Row(
                     f"{work}, {connections} connection{'s' * (connections > 1)}", "Triton", mine, min(theirs), goal
                 )
         for size, feed in ("small", SMALL), ("large", LARGE):
-            times = compete(write_script(scratch, feed, True), [(8000, "ours"), (8000, "double1")], 8)
+            times = compete(write_script(scratch, feed, True), [infer(8000, "ours"), infer(8000, "double1")], 8)
             yield Row(f"our model.py inside Triton, {size} binary body, 8 connections", "Triton", *times)
+        (scratch / "get.lua").touch()
+        for path in ("/v2/health/ready", "/v2", "/v2/models/{}", "/v2/models/{}/config", "/v2/models/{}/stats"):
+            rivals = [(ours["double"].port, path.format("double")), (8000, path.format("double1"))]
+            yield Row(f"GET `{path.format('M')}`, 1 connection", "Triton", *compete(scratch / "get.lua", rivals, 1))
         client, script, count = ours["double"], write_script(scratch, SMALL, True), 0
         before = client.metric("process_resident_memory_bytes")
         while count < 100_000:
-            count += load(script, client.port, "double", 8)[0]
+            count += load(script, *infer(client.port, "double"), 8)[0]
         yield Row(
             "memory after 100,000 requests", "before", client.metric("process_resident_memory_bytes"), before, 1.01, "B"
         )
@@ -120,14 +124,18 @@ def write_script(folder: Path, feed: dict[str, np.ndarray], binary: bool) -> Pat
     return folder / "post.lua"
 
 
+def infer(port: int, model: str) -> tuple[int, str]:
+    return port, f"/v2/models/{model}/infer"
+
+
 def compete(script: Path, rivals: list[tuple[int, str]], connections: int) -> list[float]:
     rounds = [[load(script, *rival, connections)[1] for rival in rivals] for _ in range(4)]
     return [*map(statistics.median, zip(*rounds, strict=True))]
 
 
-def load(script: Path, port: int, model: str, connections: int) -> tuple[int, float]:
+def load(script: Path, port: int, path: str, connections: int) -> tuple[int, float]:
     """The answers in a second of load, and the seconds for each."""
-    url = f"http://127.0.0.1:{port}/v2/models/{model}/infer"
+    url = f"http://127.0.0.1:{port}{path}"
     report = subprocess.check_output(["wrk", "-t1", f"-c{connections}", "-d1s", "-s", script, url], text=True)
     found = re.search(r"(\d+) requests in.*Requests/sec:\s*([\d.]+)", report, re.DOTALL)
     assert found and "Non-2xx" not in report and "Socket errors" not in report, report
