@@ -97,7 +97,8 @@ def batched(name: str, value: Any) -> NDArray[Any]:
     spec, array = INPUTS[name], eio.to(value, "cpu").numpy()
     if array.dtype.kind not in {"b": "b", "f": "fiu"}.get(np.dtype(spec.dtype.numpy).kind, "iu"):
         raise DTypeError(f"input {quoted(name)}: expected {spec.dtype}, got {array.dtype}")
-    shape, full = spec.shape or (), array
+    shape = spec.shape or ()
+    full: NDArray[Any] = array
     if array.ndim < len(shape):
         full = array.reshape(-1, 1) if name in SCALARS else array[None]
     if full.ndim != len(shape) or any(want not in (-1, got) for want, got in zip(shape, full.shape, strict=True)):
