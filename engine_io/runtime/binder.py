@@ -12,14 +12,11 @@ from engine_io.runtime.closing import closed_error
 from engine_io.runtime.execution.lanes import Lanes
 from engine_io.runtime.planning.cache import PlanCache
 from engine_io.runtime.planning.feed import Value, gather, gather_shape_values, gather_targets
-from engine_io.runtime.planning.plan import Plan
+from engine_io.runtime.planning.plan import Job, Plan
 from engine_io.runtime.planning.planner import Planner
 from engine_io.tensor.map import TensorMap, deferred_map
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import Location
-
-Job = tuple[Plan, dict[str, Value], dict[str, Tensor]]
-"""A run that has passed its checks: its plan, its inputs, and the memory that `out=` names."""
 
 
 class Binder:
@@ -52,13 +49,14 @@ class Binder:
                 raise closed_error()
             plan = self.planner.plan(values, targets, outputs, location, cast, key)
             self._cache.add(plan)
-        return plan, values, targets
+        return plan, values, targets, stream
 
-    def execute(self, job: Job, stream: Any = None) -> TensorMap:
+    def execute(self, job: Job) -> TensorMap:
         """Convert the inputs, run, and hand back outputs that the caller owns."""
-        plan, values, targets = job
+        plan, values, targets, stream = job
         if stream is not None or plan.converting:
             values = plan.convert(values, stream, self.backend.device)
+            job = plan, values, targets, stream
         if plan.direct:
             result = deferred_map(plan.direct, self.backend.run_arrays(plan.wanted, values))  # type: ignore[misc,arg-type]
         else:
@@ -66,7 +64,7 @@ class Binder:
             if lane.busy:
                 lane = self.lanes.free()
             try:
-                result = lane.alone(lane.run, plan, values, targets, stream)
+                result = lane.alone(lane.run, job)
             except EngineError:
                 if not (self.backend.repeatable and plan.presumes):
                     raise
@@ -88,7 +86,7 @@ class Binder:
         detoured = {name: each._replace(detour="the model misstates its shape") for name, each in plan.targets.items()}
         cautious = replace(plan, guesses={}, targets=detoured, runs_to_guess=0)
         lane = self.lanes.free()
-        result = lane.alone(lane.run, cautious, values, targets, None)
+        result = lane.alone(lane.run, (cautious, values, targets, None))
         if plan.guesses:
             wrong = [name for name, shape in plan.guesses.items() if result[name].shape != shape]
             self.planner.unguessable.update(wrong or plan.guesses)

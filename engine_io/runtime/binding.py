@@ -58,7 +58,7 @@ class Binding:
         cast: bool,
         owner: object,
     ) -> None:
-        plan, values, self._given_targets = binder.prepare(feed, outputs, out, location, None, cast)
+        plan, values, self._given_targets, _ = binder.prepare(feed, outputs, out, location, None, cast)
         self._binder, self._owner = binder, owner
         self._wanted, self._location = plan.wanted, plan.location
         self._inputs, self._copied = self._own_inputs(feed, plan, values)
@@ -142,7 +142,7 @@ class Binding:
             copy(frame.staged[name], values[name])
             self._inputs[name] = frame.staged[name]
             values[name] = frame.staged[name].numpy()
-        produced = self._lane.alone(self._lane.pin, frame, values, targets, resident)
+        produced = self._lane.alone(lambda new: self._lane.pin(new, values, targets, resident), frame)
         self._frame, self._values, self._targets, self._resident = frame, values, targets, resident
         self._outputs.clear()
         pending = []

@@ -11,12 +11,13 @@ from typing import Any, NoReturn, TypeVar
 from engine_io.errors import ArgumentError, listed, quoted
 from engine_io.memory.stream import Event, Stream
 from engine_io.runtime.backend import Backend
-from engine_io.runtime.binder import Binder, Job
+from engine_io.runtime.binder import Binder
 from engine_io.runtime.binding import Binding
 from engine_io.runtime.closing import as_finalizer
 from engine_io.runtime.explain import Treatment, explain
 from engine_io.runtime.pending import Pending, Workers
 from engine_io.runtime.planning.checks import Given, check_names
+from engine_io.runtime.planning.plan import Job
 from engine_io.tensor.map import TensorMap
 from engine_io.types.location import CPU, GPU, Location
 from engine_io.types.spec import TensorSpec
@@ -62,8 +63,8 @@ class Engine:
         input in place. `cast` allows conversions that round. The run starts after the work now on `stream`. It waits
         for its results, unless there is a `stream` and they all stay on the GPU: then that stream waits for them.
         """
-        job = self._binder.prepare(feed, outputs, out, location, stream, cast)
-        return self._binder.execute(job, stream)
+        binder = self._binder
+        return binder.execute(binder.prepare(feed, outputs, out, location, stream, cast))
 
     def submit(
         self,
@@ -76,9 +77,9 @@ class Engine:
     ) -> Pending:
         """`run`, without waiting. Names, types and shapes are checked at once. The feed's memory must not change until
         the run is done."""
-        job = self._binder.prepare(feed, outputs, out, location, stream, cast)
+        plan, values, targets, _ = self._binder.prepare(feed, outputs, out, location, stream, cast)
         ready = None if stream is None else Event(self.device).record(Stream.of(stream, self.device))
-        return self._workers.submit(partial(self._run_when, ready, job))
+        return self._workers.submit(partial(self._run_when, ready, (plan, values, targets, None)))
 
     def _run_when(self, ready: Event | None, job: Job) -> TensorMap:
         if ready:
@@ -104,7 +105,7 @@ class Engine:
             check_names(self.inputs, feed)
             self._binder.planner.check({name: _given(name, each) for name, each in feed.items()}, {}, cast)
             return
-        plan, values, _ = self._binder.prepare(feed, None, None, CPU, None, cast)
+        plan, values, _, _ = self._binder.prepare(feed, None, None, CPU, None, cast)
         for name, steps in plan.converting.items():
             plan.apply(name, [step for step in steps if step.action == "cast"], values[name], None)
 
@@ -117,7 +118,7 @@ class Engine:
         cast: bool = False,
     ) -> list[Treatment]:
         """What the next such `run` would do with each tensor, and why. Nothing is run."""
-        plan, values, _ = self._binder.prepare(feed, outputs, out, location, None, cast)
+        plan, values, _, _ = self._binder.prepare(feed, outputs, out, location, None, cast)
         lane = self._binder.lanes.free()
         outlets = lane.alone(lane.shared_frame, plan).outlets
         return explain(plan, feed, values, outlets, self._binder.backend.device)

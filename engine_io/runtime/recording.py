@@ -8,10 +8,10 @@ from types import MappingProxyType
 from typing import Any, TypeVar
 
 from engine_io.memory.stream import Event
-from engine_io.runtime.binder import Job
 from engine_io.runtime.binding import Binding
 from engine_io.runtime.engine import Engine
 from engine_io.runtime.pending import Pending
+from engine_io.runtime.planning.plan import Job
 from engine_io.runtime.recorder import Recorder
 from engine_io.tensor.map import TensorMap
 from engine_io.types.location import CPU, Location
@@ -53,7 +53,7 @@ class RecordingEngine(Engine):
     def _run_when(self, ready: Event | None, job: Job) -> TensorMap:
         if ready:
             ready.synchronize()
-        _, values, targets = job
+        _, values, targets, _ = job
         return self._recorder.watch(partial(super()._run_when, None, job), self.inputs, values, bool(targets), None)
 
     def bind(

@@ -6,7 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from engine_io.runtime.backend import Backend
 from engine_io.runtime.closing import as_finalizer, closed_error, context_of
@@ -15,10 +15,11 @@ from engine_io.runtime.execution.device_queue import DeviceQueue
 from engine_io.runtime.execution.frame import Frame, Produced
 from engine_io.runtime.execution.slab import Slab
 from engine_io.runtime.planning.feed import Value
-from engine_io.runtime.planning.plan import MOST_PLANS, Plan
+from engine_io.runtime.planning.plan import MOST_PLANS, Job, Plan
 from engine_io.tensor.map import TensorMap
 from engine_io.tensor.tensor import Tensor
 
+_A = TypeVar("_A")
 _T = TypeVar("_T")
 
 
@@ -43,12 +44,12 @@ class Lane:
         """Whether it is on a GPU and this is a forked child, where even destroying what it holds would crash."""
         return self._backend.device is not None and os.getpid() != self._pid
 
-    def alone(self, work: Callable[..., _T], *args: Any) -> _T:
-        """`work(*args)`, with no other thread on the lane."""
+    def alone(self, work: Callable[[_A], _T], argument: _A) -> _T:
+        """`work(argument)`, with no other thread on the lane."""
         try:  # not `with`: in some Python versions, Ctrl-C just after the lock is taken skips its release
             self._lock.acquire()
             self.busy = True
-            return work(*args)
+            return work(argument)
         finally:
             self.busy = False
             try:  # noqa: SIM105
@@ -56,7 +57,8 @@ class Lane:
             except RuntimeError:  # interrupted while waiting for it
                 pass
 
-    def run(self, plan: Plan, values: dict[str, Value], targets: dict[str, Tensor], stream: Any) -> TensorMap:
+    def run(self, job: Job) -> TensorMap:
+        plan, values, targets, stream = job
         return (self._frames.get(plan) or self.shared_frame(plan)).run(values, targets, stream)
 
     def shared_frame(self, plan: Plan) -> Frame:
@@ -108,7 +110,7 @@ class Lane:
     def _reap_if_free(self) -> None:
         if not self.busy and self._lock.acquire(blocking=False):
             try:
-                self.alone(self._reap)
+                self.alone(Lane._reap, self)
             finally:
                 self._lock.release()
 

@@ -62,6 +62,6 @@ class Lanes:
             immortalise([self, *self._every])
             return
         for lane in list(self._every):
-            lane.alone(lane.close)
+            lane.alone(Lane.close, lane)
         with self._lock, context_of(self._backend):
             self._backend.close()

@@ -10,6 +10,7 @@ from engine_io.memory.address import Array
 from engine_io.runtime.planning.feed import Key, Value, wait_for
 from engine_io.runtime.planning.inputs import Route, Step
 from engine_io.tensor.map import NamedArrays
+from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import Location
 from engine_io.types.sizes import Shape
 
@@ -75,3 +76,7 @@ class Plan:
         except EngineIOError as error:
             raise naming(error, "input", name) from None
         return value
+
+
+Job = tuple[Plan, dict[str, Value], dict[str, Tensor], Any]
+"""A run that has passed its checks: its plan, its inputs, the memory that `out=` names, and the caller's stream."""
