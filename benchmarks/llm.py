@@ -9,6 +9,8 @@ head pruned to the last position. llama.cpp is conda-forge's llama-server with 8
 kernels use no AVX (it reports SSE3 alone), so its rows understate llama.cpp: one compiled for the machine was not
 measured, and with quantised weights it may well win.
 
+The rows of one token show what a route adds to a step; they include a new connection.
+
 Each FP32 peer must give our first tokens for most requests. We run `engine-io export`'s default form unless a row says
 not. The engine's time is that of `Binding.run`. Memory is the growth of a new process's resident set, without
 mapped files: the system also caches the embedding's pages, up to 113 MB, as tokens touch them.

@@ -4,6 +4,7 @@ Both run with one thread a model, in a loopback-only namespace, and share the ma
 is timed with one model instance and with two, and its better figure counts. A figure is the time between two answers,
 so its inverse is the rate: the median of four rounds, in which the servers take turns. The small body holds 4 floats
 and the large one a 224 x 224 x 3 image, and the model doubles them. MiniLM embeds 16 tokens.
+The floor is uvicorn answering two constant bytes, with no codec and no model.
 Two rows put the model.py that `engine-io triton` writes, which checks its feed, against the peer's in one Triton.
 The last row is our server's resident memory after another 100,000 requests, against what it was before them.
 """
@@ -16,7 +17,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -49,6 +50,21 @@ class TritonPythonModel:
             outputs = self.session.run(self.names, {{each.name(): each.as_numpy() for each in request.inputs()}})
             responses.append(pb.InferenceResponse([pb.Tensor(*pair) for pair in zip(self.names, outputs)]))
         return responses
+"""
+
+BARE_PORT = 8010
+BARE = f"""import socket, uvicorn
+from engine_io.serve.connection import Connection
+
+async def app(scope, receive, send):
+    await receive()
+    await send(dict(type="http.response.start", status=200, headers=[(b"content-length", b"2")]))
+    await send(dict(type="http.response.body", body=b"ok"))
+
+listener = socket.create_server(("127.0.0.1", {BARE_PORT}))
+print(flush=True)
+off = dict.fromkeys(["access_log", "proxy_headers", "server_header", "date_header"], False)
+uvicorn.Server(uvicorn.Config(app, http=Connection, lifespan="off", log_config=None, **off)).run([listener])
 """
 
 SMALL, LARGE = ({"x": np.random.default_rng(0).random(count, np.float32)} for count in (4, 224 * 224 * 3))
@@ -88,6 +104,10 @@ def measure(scratch: Path) -> Iterator[Row]:
                 yield Row(
                     f"{work}, {connections} connection{'s' * (connections > 1)}", "Triton", mine, min(theirs), goal
                 )
+        stack.enter_context(bare_uvicorn())
+        rivals = [infer(BARE_PORT, "none"), infer(8000, "double1"), infer(8000, "double2")]
+        floor, *theirs = compete(write_script(scratch, SMALL, True), rivals, 8)
+        yield Row("floor of a small binary body, 8 connections", "Triton", floor, min(theirs))
         for size, feed in ("small", SMALL), ("large", LARGE):
             times = compete(write_script(scratch, feed, True), [infer(8000, "ours"), infer(8000, "double1")], 8)
             yield Row(f"our model.py inside Triton, {size} binary body, 8 connections", "Triton", *times)
@@ -102,6 +122,16 @@ def measure(scratch: Path) -> Iterator[Row]:
         yield Row(
             "memory after 100,000 requests", "before", client.metric("process_resident_memory_bytes"), before, 1.01, "B"
         )
+
+
+@contextmanager
+def bare_uvicorn() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", BARE], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            yield
+        finally:
+            process.terminate()
 
 
 def add_peers(repository: Path, name: str, model: Path) -> None:
