@@ -1,7 +1,8 @@
 """The cost of a call, on an 8x3x32x32 FP32 tensor and on a map of 60 tensors of 8x16. Each side is called through a
 lambda, and the time of an empty one is taken off both. A floor is the least that Python takes for that kind of call
-with no check at all: storing a Tensor's fields, one cached look-up and a view, or one look-up in a dict. The DLPack
-rows do the same exchange with torch in our place."""
+with no check at all: storing a Tensor's fields, one cached look-up and a view, or one look-up in a dict. What
+making takes above its floor is the checks of the address, the device and the span. The DLPack rows do the same exchange
+with torch in our place."""
 
 from __future__ import annotations
 
