@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+import sys
 from io import BufferedIOBase
 from pathlib import Path
 
@@ -12,7 +14,6 @@ from engine_io.errors import FormatError, LimitError
 from engine_io.limits import MAX_TENSORS
 from engine_io.memory.address import Array
 from engine_io.ops.create import uninitialised
-from engine_io.ops.files.mapping import mapped
 from engine_io.types.dtype import DType
 
 MAPPED_FROM = 16 * 2**20
@@ -25,8 +26,12 @@ def contents(path: Path) -> Array:
     """A file's bytes. Writing to them never changes the file."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
-        if size >= MAPPED_FROM:
+        if size >= MAPPED_FROM and sys.platform == "linux":
+            from engine_io.ops.files.mapping import mapped
+
             return mapped(file, size)
+        if size >= MAPPED_FROM:
+            return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY), np.uint8)
         return read_exactly(file, size) if size else np.frombuffer(bytearray(file.read()), np.uint8)  # a pipe has none
 
 

@@ -4,7 +4,7 @@ import fcntl
 import os
 import subprocess
 import sys
-import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ import safetensors.numpy
 
 import engine_io as eio
 from engine_io.ops.files.contents import MAPPED_FROM
+from tests.serve.client import until
 
 VALUES = np.arange(MAPPED_FROM // 4, dtype=np.int32)
 WRITERS = {
@@ -54,12 +55,30 @@ def test_another_process_can_empty_the_file(tmp_path):
     assert path.stat().st_size == 0 and np.array_equal(loaded.numpy(), VALUES)
 
 
-def test_nothing_is_left_of_a_mapping_that_was_dropped(tmp_path):
+def test_nothing_is_left_of_mappings_that_were_dropped(tmp_path):
     np.save(path := tmp_path / "x.npy", VALUES)
-    before = set(threading.enumerate())
-    loaded = eio.load_tensors(path)
-    (watcher,) = set(threading.enumerate()) - before
+
+    def held():
+        descriptors = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
+        return descriptors.count(str(path.resolve())), Path("/proc/self/maps").read_text().count(str(path.resolve()))
+
+    loaded = [eio.load_tensors(path) for _ in range(20)]
+    assert held() == (20, 20)
     del loaded
-    watcher.join(10)
-    assert not watcher.is_alive()
+    until(lambda: held() == (0, 0))
     os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))  # which a lease would refuse
+
+
+def test_a_forked_child_that_drops_the_tensors_leaves_the_parents_safe(tmp_path):
+    script = """
+import os, sys, numpy as np, engine_io as eio
+loaded = eio.load_tensors(sys.argv[1])
+if not os.fork():
+    del loaded
+    sys.exit()
+os.wait()
+np.save(sys.argv[1], [0])
+print(loaded["x"][-1].item())
+"""
+    np.save(path := tmp_path / "x.npy", VALUES)
+    assert int(subprocess.check_output([sys.executable, "-c", script, path])) == VALUES[-1]
