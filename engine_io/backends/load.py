@@ -74,7 +74,7 @@ def load_engine(
             from engine_io.backends.tensorrt.build import Recipe
             from engine_io.backends.tensorrt.cache import cached_plan
 
-            plan = memoryview(cached_plan(Recipe.of(path_or_bytes, plugins, device, build_options)))
+            plan = memoryview(cached_plan(Recipe.of(source, plugins, device, build_options)))
         opened = TensorRTBackend(plan, source.label, device, plugins, allow_host_code)
     elif planned:
         raise LoadError(f"cannot load {source.label}: it is a TensorRT plan, which ONNX Runtime does not run")

@@ -28,7 +28,7 @@ from engine_io.ops.values import from_values, python_values
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.layout import NCHW
 from engine_io.types.sizes import Shape
-from engine_io.types.spec import TensorSpec
+from engine_io.types.spec import TensorSpec, sole_input
 
 _RAW_SUFFIXES = (".bin", ".raw", ".dat")
 _VALUES = re.compile(r"\[.*|[-+.\d][-+.,e\d ]*|true|false|[-+]?(nan|inf|infinity)", re.DOTALL | re.IGNORECASE)
@@ -84,14 +84,9 @@ def _split(argument: str, specs: Mapping[str, TensorSpec]) -> tuple[str, str]:
         return name, text
     if equals and not (_is_literal(name) or os.path.exists(argument)):
         raise TensorNameError.unknown("input", name, specs)
-    if (sole := _sole(specs)) is None:
+    if (sole := sole_input(specs)) is None:
         raise ArgumentError(f"-i takes NAME=VALUE, got {quoted(argument)}; the inputs are: {listed(specs)}")
     return sole, argument.strip()
-
-
-def _sole(specs: Mapping[str, TensorSpec]) -> str | None:
-    needed = [name for name, spec in specs.items() if not spec.optional]
-    return needed[0] if len(needed) == 1 else None
 
 
 def _is_literal(text: str) -> bool:
@@ -126,7 +121,7 @@ def _from_file(path: Path, spec: TensorSpec, shape: Shape | None) -> Tensor:
 
 
 def _named(path: Path, specs: Mapping[str, TensorSpec]) -> dict[str, Tensor]:
-    sole = _sole(specs)
+    sole = sole_input(specs)
     dtypes = {name: spec.dtype for name, spec in specs.items()}
     tensors = dict(load_tensors(path, dtypes=dtypes if sole is None else {path.stem: dtypes[sole]} | dtypes))
     if sole is not None and len(tensors) == 1 and tensors.keys() <= {path.stem, UNNAMED} - specs.keys():

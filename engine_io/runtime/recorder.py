@@ -21,7 +21,6 @@ from engine_io.ops.copy import clone, to
 from engine_io.ops.files import save_tensors
 from engine_io.ops.values import PYTHON_VALUES, from_values, python_values, readable
 from engine_io.tensor.map import TensorMap
-from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.location import CPU, GPU
 from engine_io.types.sizes import align
@@ -136,7 +135,6 @@ def _snapshot(specs: Mapping[str, TensorSpec], feed: Any, writes: bool, stream: 
 def _has_nan(tensor: Tensor) -> bool:
     if tensor.dtype.kind not in ("float", "complex") or tensor.dtype.packed:
         return False
-    settle(tensor)
     return bool(np.isnan(tensor.numpy()).any())
 
 

@@ -16,6 +16,12 @@ _REASONS = {None: None, "eos": "stop", "stop": "stop", "length": "length"}
 _LEAST = -9999.0  # OpenAI's log-probability for an impossible token: JSON has no infinity
 
 
+def refuse_cancelled(chunk: Chunk) -> None:
+    """No finish reason that a client knows says that its answer was cut short."""
+    if chunk.finish == "cancelled":
+        raise EngineError("the generation was cancelled")
+
+
 class Choice(ABC):
     """`tokens` counts those that have been spelled."""
 
@@ -28,8 +34,7 @@ class Choice(ABC):
         return [self.spell(chunk)]
 
     def spell(self, chunk: Chunk) -> dict[str, Any]:
-        if chunk.finish == "cancelled":
-            raise EngineError("the generation was cancelled")
+        refuse_cancelled(chunk)
         content, logprobs = self._content(chunk.text), self._logprobs(chunk.logprobs) if chunk.logprobs else None
         self.tokens += len(chunk.tokens)
         return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": _REASONS[chunk.finish]}

@@ -15,7 +15,7 @@ from engine_io.memory.address import Array
 from engine_io.serve.documents import read_json
 from engine_io.serve.wire import Entry, Parameters, read_tensor, write_tensor
 from engine_io.tensor.map import NamedArrays, TensorMap, deferred_map
-from engine_io.types.spec import TensorSpec
+from engine_io.types.spec import TensorSpec, sole_input
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 """The HTTP header that gives the length of the JSON, where binary tensors follow it."""
@@ -74,8 +74,8 @@ def decode_request(body: Body, json_length: int | str | None = None) -> Message:
 
 def decode_raw(body: memoryview, inputs: Mapping[str, TensorSpec], batched: bool) -> Message:
     """Read a body with no JSON: the bytes of a model's one input, and one row of it if the model is `batched`."""
-    needed = [spec for spec in inputs.values() if not spec.optional]
-    if len(needed) != 1 or (spec := needed[0]).shape is None or spec.shape[batched:].count(-1) > 1:
+    name = sole_input(inputs)
+    if name is None or (spec := inputs[name]).shape is None or spec.shape[batched:].count(-1) > 1:
         raise FormatError(f"{JSON_LENGTH} is 0, which needs a model of one input with at most one free axis")
     declared = (1, *spec.shape[1:]) if batched else spec.shape
     free = len(body) // (spec.dtype.nbytes(abs(prod(declared))) or 1)

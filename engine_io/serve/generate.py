@@ -6,9 +6,10 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from engine_io.errors import EngineError, quoted
+from engine_io.errors import quoted
 from engine_io.llm import LLM, Chunk, Logprob, ParameterError
 from engine_io.llm.parameters import switch, text
+from engine_io.serve.choices import refuse_cancelled
 from engine_io.serve.exchange import Events, Reply, Request, Route, json_reply
 from engine_io.serve.inference import model_routes
 from engine_io.serve.prompts import read_sampling
@@ -18,8 +19,7 @@ _REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
 
 def generate_routes(name: str, llm: LLM) -> dict[str, Route]:
     def document(head: dict[str, Any], chunk: Chunk, streaming: bool) -> dict[str, Any]:
-        if chunk.finish == "cancelled":
-            raise EngineError("the generation was cancelled")
+        refuse_cancelled(chunk)
         details: dict[str, Any] = {"finish_reason": _REASONS[chunk.finish]} if chunk.finish else {}
         if tokens := [token(each) for each in chunk.logprobs]:
             details |= {"token": tokens[0]} if streaming else {"logprobs": tokens}

@@ -64,20 +64,21 @@ def int64s(count: int) -> Struct:
     return Struct(f"{count}q")
 
 
-Description = tuple[int, bytes, bytes]
-"""A DLTensor's rank, its fields from the device to the lanes, and its shape followed by its strides."""
+Description = tuple[int, bytes, bytes, bool]
+"""A DLTensor's rank, its fields from the device to the lanes, its shape and then its strides, and if it is empty."""
 
 
 def describe(device: tuple[int, int], kind: tuple[int, int, int], shape: Shape, strides: Shape) -> Description:
     """`kind` is the type's code, bits and lanes."""
     rank = len(shape)
-    return rank, DLTENSOR.pack(0, *device, rank, *kind, 0, 0, 0)[8:24], int64s(2 * rank).pack(*shape, *strides)
+    fields = DLTENSOR.pack(0, *device, rank, *kind, 0, 0, 0)[8:24]
+    return rank, fields, int64s(2 * rank).pack(*shape, *strides), 0 in shape
 
 
 def fill(at: int, ptr: int, described: Description, room: int) -> None:
-    """Write the DLTensor at `at`, and its shape and strides at `room`."""
-    rank, fields, extents = described
-    _RAW_DLTENSOR.pack_into(MEMORY, at, ptr, fields, room, room + 8 * rank, 0)
+    """Write the DLTensor at `at`, and its shape and strides at `room`. An empty one has a null pointer."""
+    rank, fields, extents, empty = described
+    _RAW_DLTENSOR.pack_into(MEMORY, at, 0 if empty else ptr, fields, room, room + 8 * rank, 0)
     MEMORY[room : room + 16 * rank] = extents
 
 

@@ -56,7 +56,7 @@ def export(
     if tensor.location is not CPU:
         _hand_over(tensor, stream)
     described = _describe(tensor.shape, tensor.strides, tensor.dtype, device)
-    return capsule.make(0 if 0 in tensor.shape else tensor.ptr, described, flags if versioned else None, tensor.owner)
+    return capsule.make(tensor.ptr, described, flags if versioned else None, tensor.owner)
 
 
 def fill_dltensor(tensor: Tensor, struct: Any) -> None:
@@ -75,7 +75,7 @@ def fill_dltensor(tensor: Tensor, struct: Any) -> None:
     room = _lent.setdefault(tensor, (ctypes.c_int64 * (2 * tensor.ndim))())
     settle(tensor)
     share(tensor, UNKNOWN)
-    capsule.fill(at, tensor.ptr if tensor.size else 0, described, ctypes.addressof(room))
+    capsule.fill(at, tensor.ptr, described, ctypes.addressof(room))
 
 
 _lent: WeakKeyDictionary[Tensor, ctypes.Array[ctypes.c_int64]] = WeakKeyDictionary()

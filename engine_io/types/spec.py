@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from engine_io.errors import printable
@@ -56,3 +57,9 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape_text()}"
+
+
+def sole_input(inputs: Mapping[str, TensorSpec]) -> str | None:
+    """The name of the one input that must be given, if there is just one."""
+    needed = [name for name, spec in inputs.items() if not spec.optional]
+    return needed[0] if len(needed) == 1 else None

@@ -84,7 +84,7 @@ class Recipe:
     progress: Progress | None
 
     @staticmethod
-    def of(model: ModelLike, plugins: Plugins, device: int, options: BuildOptions) -> Recipe:
+    def of(model: ModelLike | Source, plugins: Plugins, device: int, options: BuildOptions) -> Recipe:
         for name in options.keys() - BuildOptions.__annotations__:
             raise TensorNameError.unknown("build option", name, BuildOptions.__annotations__)
         bounds = options.get("min_shapes"), options.get("opt_shapes"), options.get("max_shapes")
@@ -92,7 +92,7 @@ class Recipe:
         fp16, tf32 = bool(options.get("fp16")), bool(options.get("tf32"))
         if workspace is not None and not (isinstance(workspace, int) and 0 <= workspace < 2**63):
             raise ArgumentError(f"workspace takes a number of bytes, got {quoted(workspace)}")
-        source = Source.of(model)
+        source = model if isinstance(model, Source) else Source.of(model)
         graph, library = _read(source), Library.for_building()
         if fp16 and not hasattr(library.module.BuilderFlag, "FP16"):
             raise ArgumentError(

@@ -17,7 +17,6 @@ from engine_io.ops.relayout import relayout
 from engine_io.ops.values import as_bytes, convert, from_values, readable, values_of
 from engine_io.runtime.planning.checks import Given
 from engine_io.runtime.planning.feed import Value, alignment_of
-from engine_io.tensor.ordering import settle
 from engine_io.tensor.tensor import Tensor
 from engine_io.types.dtype import DType
 from engine_io.types.layout import NCHW, Layout
@@ -114,7 +113,6 @@ def require_in_place(
 def recast(dtype: DType, value: Value, stream: Any) -> Tensor:
     """`value` as `dtype`, on the host. Only a float type may change a value, by rounding."""
     tensor = readable(value)
-    settle(tensor)
     before = values_of(to(tensor, CPU_PINNED, stream=stream) if tensor.location is GPU else tensor)
     after = convert(before, dtype)
     exact = (
@@ -133,5 +131,4 @@ def _to_array(tensor: Tensor, stream: Any) -> Array:
     """A host array on the bytes that the engine is to read."""
     if tensor.location is GPU or (tensor.dtype.packed and not tensor.contiguous):
         tensor = clone(tensor, CPU, stream=stream)
-    settle(tensor)
     return (as_bytes(tensor) if tensor.dtype.packed else tensor).numpy()
